@@ -1,0 +1,28 @@
+"""The error that users are meant to see."""
+
+import errno
+import os
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class LmshardError(ValueError):
+    """An expected failure. The message names the cause and the remedy."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known word nearest to a mistyped one."""
+    nearest = get_close_matches(word, list(known), n=1, cutoff=0)
+    return f"Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def brief(error: BaseException) -> str:
+    """The first line of another library's error, to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+def explain(error: OSError) -> LmshardError:
+    where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes | os.PathLike) else ""
+    remedy = "Make room on the disk" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Put that right"
+    return LmshardError(f"{error.strerror or error}{where}. {remedy}, then run the same command again.")

@@ -1,0 +1,1 @@
+"""What is on disk: names, manifest, array files and atomic writes."""

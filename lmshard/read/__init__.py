@@ -1,0 +1,1 @@
+"""Reading datasets, with numpy and the standard library only."""

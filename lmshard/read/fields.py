@@ -1,0 +1,157 @@
+"""Turn chosen samples into the fields of a batch."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from lmshard.errors import LmshardError, did_you_mean
+from lmshard.format.layout import Array
+from lmshard.read.samples import IGNORE, Questions, Rows, Windows
+
+Batch = dict[str, Array]
+
+_SEGMENT_FIELDS = ("segment_ids", "cu_seqlens")
+_ROW_FIELDS = ("input_ids", "targets", "labels", "attention_mask", "position_ids", *_SEGMENT_FIELDS, "text")
+_CHOICE_FIELDS = ("answer_token_id", "choice_token_ids", "answer_position", "subject")
+FIELDS = (*_ROW_FIELDS, "sample_ids", "source_ids", *_CHOICE_FIELDS)
+
+
+class Picks(NamedTuple):
+    """What each row of a batch shows. Source and sample are -1 for filling."""
+
+    sources: Array
+    samples: Array
+    offsets: Array
+    length: int
+    filled: bool  # whether any row may be filling
+
+
+class Batcher:
+    def __init__(self, sources: Sequence[Windows], fields: Sequence[str] | None) -> None:
+        self._sources = sources
+        self._questions = sources[0] if len(sources) == 1 and isinstance(sources[0], Questions) else None
+        if fields is None:
+            fields = ("input_ids", "targets", *(("attention_mask", *_CHOICE_FIELDS) if self._questions else ()))
+        self.fields = (fields,) if isinstance(fields, str) else tuple(fields)
+        for field in self.fields:
+            self._check(field)
+        self._isolate = np.array([source.isolate for source in sources])
+        self._isolating = bool(self._isolate.any())
+        self._boundaries = self._isolating or any(field in _SEGMENT_FIELDS for field in self.fields)
+
+    def _check(self, field: str) -> None:
+        if field not in FIELDS:
+            raise LmshardError(f"There is no field {field!r}. {did_you_mean(field, FIELDS)}")
+        if field in _CHOICE_FIELDS and self._questions is None:
+            raise LmshardError(f"The field {field!r} needs one unpacked dataset made with --kind choice. Leave it out.")
+        if field == "labels" and any(isinstance(source, Questions) for source in self._sources):
+            raise LmshardError("A question's answer is no input, so it has no 'labels'. Use 'targets', or pack it.")
+        if field in (*_SEGMENT_FIELDS, "text"):
+            for source in self._sources:
+                source.dataset.require_manifest(f"the field {field!r}")
+
+    def __call__(self, picks: Picks) -> Batch:
+        isolate = self._isolate[picks.sources] if self._isolating else None
+        made = _Fields(self._rows(picks), picks, isolate, self._sources)
+        answers = self._questions.answers(picks.samples) if self._questions else {}
+        return {field: answers[field] if field in answers else getattr(made, field)() for field in self.fields}
+
+    def _rows(self, picks: Picks) -> Rows:
+        if len(self._sources) == 1 and not picks.filled:
+            return self._sources[0].rows(picks.samples, picks.offsets, picks.length, self._boundaries)
+        count, width = len(picks.samples), picks.length + 1
+        tokens, inputs, known = np.zeros((count, width), np.int64), np.zeros(count, int), np.zeros(count, int)
+        merged = Rows(tokens, starts=np.zeros((count, width), bool) if self._boundaries else None)
+        for number in set(picks.sources.tolist()) - {-1}:
+            mine = np.flatnonzero(picks.sources == number)
+            rows = self._sources[number].rows(picks.samples[mine], picks.offsets[mine], picks.length, self._boundaries)
+            tokens[mine] = rows.tokens
+            inputs[mine] = picks.length if rows.inputs is None else rows.inputs
+            known[mine] = width if rows.known is None else rows.known
+            if merged.starts is not None:
+                merged.starts[mine] = rows.starts
+            if rows.mask is not None:
+                merged.mask = np.ones((count, width), bool) if merged.mask is None else merged.mask
+                merged.mask[mine] = rows.mask
+        if known.min() < width:
+            merged.inputs, merged.known = inputs, known
+        return merged
+
+
+class _Fields:
+    """One method a field. Each returns an array of its own, so that a trainer may write to it."""
+
+    def __init__(self, rows: Rows, picks: Picks, isolate: Array | None, sources: Sequence[Windows]) -> None:
+        self._rows, self._picks, self._isolate, self._sources = rows, picks, isolate, sources
+
+    def input_ids(self) -> Array:
+        ids = self._rows.tokens[:, :-1].astype(np.int64)
+        if self._rows.inputs is not None:
+            pad_ids = np.array([source.pad_id for source in self._sources])[np.maximum(self._picks.sources, 0)]
+            np.copyto(ids, pad_ids[:, None], where=self._padding)
+        return ids
+
+    def targets(self) -> Array:
+        return self._trained(slice(1, None))
+
+    def labels(self) -> Array:
+        return self._trained(slice(None, -1))
+
+    def attention_mask(self) -> Array:
+        return (~self._padding).astype(np.int64)
+
+    def position_ids(self) -> Array:
+        columns = np.arange(self._picks.length)
+        if self._isolate is None:
+            return np.tile(columns, (len(self._rows.tokens), 1))
+        restarts = self._segment_starts & self._isolate[:, None]
+        return np.asarray(columns - np.maximum.accumulate(restarts * columns, axis=1))
+
+    def segment_ids(self) -> Array:
+        return np.asarray(np.cumsum(self._segment_starts, axis=1, dtype=np.int64) * ~self._padding)
+
+    def cu_seqlens(self) -> Array:
+        return np.append(np.flatnonzero(self._segment_starts), self._segment_starts.size).astype(np.int32)
+
+    def sample_ids(self) -> Array:
+        return self._picks.samples.copy()
+
+    def source_ids(self) -> Array:
+        return self._picks.sources.copy()
+
+    def text(self) -> Array:
+        decode = self._sources[0].dataset.decode
+        return np.array([decode(row[:count]) for row, count in zip(self._rows.tokens, self._lengths)], object)
+
+    def _trained(self, columns: slice) -> Array:
+        rows = self._rows
+        ids = rows.tokens[:, columns].astype(np.int64)
+        if rows.mask is not None:
+            np.putmask(ids, ~rows.mask[:, columns], IGNORE)
+        if rows.known is not None:
+            np.putmask(ids, np.arange(rows.tokens.shape[1])[columns] >= rows.known[:, None], IGNORE)
+        if self._isolate is not None:
+            assert rows.starts is not None
+            firsts = rows.starts & self._isolate[:, None]
+            firsts[:, 0] = self._isolate
+            np.putmask(ids, firsts[:, columns], IGNORE)
+        return ids
+
+    @cached_property
+    def _lengths(self) -> Array:
+        return np.full(len(self._rows.tokens), self._picks.length) if self._rows.inputs is None else self._rows.inputs
+
+    @cached_property
+    def _padding(self) -> Array:
+        return np.arange(self._picks.length) >= self._lengths[:, None]
+
+    @cached_property
+    def _segment_starts(self) -> Array:
+        """Where a row, a document or the padding begins."""
+        assert self._rows.starts is not None
+        starts: Array = self._rows.starts[:, :-1] & ~self._padding
+        starts |= np.arange(self._picks.length) == self._lengths[:, None]
+        starts[:, 0] = True
+        return starts

@@ -1,0 +1,74 @@
+"""Which source each position of the global sequence draws from. Like the order, this may never change.
+
+The sources are the leaves of a balanced tree. Each node deals its draws left or right by Bresenham's rule, so a
+source's count stays within one sample for each level of the tree, and any position is found without replaying the
+ones before it. A node's phase carries over a change of weights; otherwise weights set at every step would starve a
+rare source.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmshard.format.layout import Array
+
+_ONE = 1 << 32
+
+
+@dataclass(frozen=True)
+class Mixture:
+    weights: tuple[float, ...]
+    start: int  # the position from which these weights hold
+    counts: tuple[int, ...]  # each source's draws before `start`
+    phases: tuple[int, ...]  # at `start`; entry i belongs to the node between sources i and i + 1
+    before: tuple[int, int] = (0, 0)  # the source and draw at `start - 1`, a window that may be partly served
+
+    @classmethod
+    def fresh(cls, weights: Sequence[float]) -> "Mixture":
+        return cls(tuple(weights), 0, (0,) * len(weights), (_ONE // 2,) * (len(weights) - 1))
+
+    def draws(self, positions: Array) -> tuple[Array, Array]:
+        """For ascending positions, the source, and how many draws that source has made before."""
+        sources = np.full(len(positions), self.before[0], np.int64)
+        draws = np.full(len(positions), self.before[1], np.int64)
+
+        def deal(low: int, high: int, where: Array, turns: Array) -> None:
+            if high - low == 1:
+                sources[where], draws[where] = low, turns + self.counts[low]
+            elif len(where):
+                middle, rate = self._node(low, high)
+                first = int(turns[0])  # Python integers for the part that would overflow
+                base, phase = divmod(first * rate + self.phases[middle - 1], _ONE)
+                lefts, phases = np.divmod((turns - first) * rate + phase, _ONE)
+                lefts += base
+                left = phases + rate >= _ONE
+                deal(low, middle, where[left], lefts[left])
+                deal(middle, high, where[~left], (turns - lefts)[~left])
+
+        current = np.flatnonzero(positions >= self.start)
+        deal(0, len(self.weights), current, positions[current] - self.start)
+        return sources, draws
+
+    def reweighted(self, weights: Sequence[float], position: int) -> "Mixture":
+        """The mixture that takes over at `position`, with every source going on where it stood."""
+        counts, phases = list(self.counts), list(self.phases)
+
+        def advance(low: int, high: int, turns: int) -> None:
+            if high - low == 1:
+                counts[low] += turns
+                return
+            middle, rate = self._node(low, high)
+            lefts, phases[middle - 1] = divmod(turns * rate + phases[middle - 1], _ONE)
+            advance(low, middle, lefts)
+            advance(middle, high, turns - lefts)
+
+        advance(0, len(weights), position - self.start)
+        source, draw = self.draws(np.array([position - 1]))
+        return Mixture(tuple(weights), position, tuple(counts), tuple(phases), (int(source[0]), int(draw[0])))
+
+    def _node(self, low: int, high: int) -> tuple[int, int]:
+        """Where a node divides its sources, and the share of its draws that go left."""
+        middle, total = (low + high) // 2, math.fsum(self.weights[low:high])
+        return middle, round(math.fsum(self.weights[low:middle]) / total * _ONE) if total else 0

@@ -1,0 +1,73 @@
+"""The order of samples, as pure functions.
+
+Saved loader states stand for this order, so no result here may ever change: tests/read/test_order.py pins them.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+
+from lmshard.format.layout import Array
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = 6
+_SORT_UP_TO = 1024  # a Feistel network on fewer items than this is measurably biased
+_BLOCK_TOKENS = 1 << 18
+_MIN_BLOCKS = 64
+
+
+def derive_key(*parts: int | str) -> int:
+    """Hash the parts together. Adding them would let neighbouring seeds share orders."""
+    return int.from_bytes(hashlib.blake2b(":".join(map(str, parts)).encode(), digest_size=8).digest(), "little")
+
+
+def scramble(numbers: Array, key: int) -> Array:
+    """Output `numbers[i]` of the splitmix64 generator seeded with `key`."""
+    x: Array = numbers.astype(np.uint64) * _GOLDEN + np.uint64(key)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
+
+
+def permute(positions: Array, size: int, key: int) -> Array:
+    """Where a keyed permutation of range(size) sends `positions`, in time that does not grow with `size`."""
+    if size <= _SORT_UP_TO:
+        return np.argsort(scramble(np.arange(size), key), kind="stable")[positions]
+    side = np.uint64(math.isqrt(size - 1) + 1)
+    keys = scramble(np.arange(_ROUNDS), key).tolist()
+
+    def feistel(values: Array) -> Array:
+        left, right = np.divmod(values, side)
+        for round_key in keys:
+            left, right = right, (left + (scramble(right, round_key) >> np.uint64(1))) % side
+        return left * side + right
+
+    values = feistel(positions.astype(np.uint64))
+    while (outside := values >= size).any():  # the square is a little larger than `size`: walk back into range
+        values[outside] = feistel(values[outside])
+    return values.astype(np.int64)
+
+
+def permute_blocks(positions: Array, size: int, key: int, seq_len: int) -> Array:
+    """Permute runs of neighbouring samples. A keyed rotation moves the runs' edges, and the short last run."""
+    block = max(1, min(_BLOCK_TOKENS // seq_len, size // _MIN_BLOCKS))
+    blocks, within = np.divmod(positions, block)
+    whole = blocks < size // block
+    blocks[whole] = permute(blocks[whole], size // block, key)
+    samples: Array = (blocks * block + within + derive_key(key, "rotation") % size) % size
+    return samples
+
+
+def samples_at(draws: Array, size: int, shuffle: bool | str, seed: int, source: int, seq_len: int) -> Array:
+    """The sample that a source of `size` samples gives on each of its `draws`, counted across epochs."""
+    epochs, samples = np.divmod(draws, size)
+    if shuffle:
+        for epoch in np.unique(epochs).tolist():
+            mine, key = epochs == epoch, derive_key(seed, epoch, source)
+            if shuffle == "blocks":
+                samples[mine] = permute_blocks(samples[mine], size, key, seq_len)
+            else:
+                samples[mine] = permute(samples[mine], size, key)
+    return np.asarray(samples)

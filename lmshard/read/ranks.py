@@ -1,0 +1,33 @@
+"""Which rank this process is."""
+
+import os
+import sys
+
+from lmshard.errors import LmshardError
+from lmshard.read.sequence import whole_number
+
+
+def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The arguments, else torch.distributed, else RANK and WORLD_SIZE. LOCAL_RANK repeats on every node."""
+    distributed = sys.modules.get("torch.distributed")
+    running = distributed is not None and distributed.is_available() and distributed.is_initialized()
+    if world_size is None:
+        world_size = distributed.get_world_size() if distributed and running else _from_environment("WORLD_SIZE")
+    world_size = whole_number("world_size", 1 if world_size is None else world_size)
+    if rank is None:
+        rank = distributed.get_rank() if distributed and running else _from_environment("RANK")
+        if world_size == 1 and (running or "WORLD_SIZE" in os.environ or rank is None):
+            rank = 0  # world_size=1 asks for all the data, on any rank
+    if rank is None:
+        raise LmshardError(f"world_size is {world_size}, and the rank is unknown. Pass rank=, or set RANK.")
+    rank = whole_number("rank", rank, 0)
+    if rank >= world_size:
+        raise LmshardError(f"rank {rank} does not fit world_size {world_size}. Pass both, or set RANK and WORLD_SIZE.")
+    return rank, world_size
+
+
+def _from_environment(name: str) -> int | None:
+    value = os.environ.get(name, "").strip()
+    if value and not value.isdecimal():
+        raise LmshardError(f"The environment variable {name} is {value!r}. Set it to a whole number.")
+    return int(value) if value else None

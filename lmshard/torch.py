@@ -1,0 +1,179 @@
+"""The reader for PyTorch: tensors, prefetch and devices."""
+
+import operator
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+
+from lmshard.errors import LmshardError
+from lmshard.read.fields import Batch, Batcher, Picks
+from lmshard.read.loader import BaseLoader
+from lmshard.read.mixture import Mixture
+from lmshard.read.sequence import Data, SampleSequence, whole_number
+from lmshard.read.state import Position
+
+__all__ = ["Dataset", "Loader"]
+
+T = TypeVar("T")
+Tensors = dict[str, Any]  # `text` and `subject` stay strings
+
+
+def _tensors(batch: Batch, pin: bool = False) -> Tensors:
+    def convert(array: Any) -> Any:
+        if array.dtype == object:
+            return array.tolist()
+        return torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array)
+
+    return {name: convert(array) for name, array in batch.items()}
+
+
+class _Prefetch(Generic[T]):
+    """Runs an iterator ahead of its reader. The thread ends whenever the queue is full, so none is ever left idle."""
+
+    def __init__(self, items: Iterator[T], depth: int, prepare_thread: Callable[[], None]) -> None:
+        self._items, self._depth, self._prepare_thread = items, depth, prepare_thread
+        self._ready: deque[tuple[T] | BaseException] = deque()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._filling = self._served = False
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    def __next__(self) -> T:
+        if not self._served or not self._depth:  # a shape that is asked for only once needs no thread
+            self._served = True
+            return next(self._items)
+        with self._changed:
+            if not self._ready:
+                self._refill()
+                self._changed.wait_for(lambda: self._ready)
+            item = self._ready.popleft()
+            if isinstance(item, BaseException):
+                raise item
+            self._refill()
+        return item[0]
+
+    def _refill(self) -> None:
+        if not self._filling:
+            self._filling = True
+            self._thread = threading.Thread(target=self._fill, name="lmshard-prefetch")
+            self._thread.start()
+
+    def _fill(self) -> None:
+        while True:
+            item: tuple[T] | BaseException
+            try:
+                self._prepare_thread()
+                item = (next(self._items),)
+            except BaseException as error:  # the end, too, is raised in its turn on the caller's thread
+                item = error
+            with self._changed:
+                self._ready.append(item)
+                self._changed.notify()
+                if isinstance(item, BaseException) or len(self._ready) >= self._depth:
+                    self._filling = False
+                    return
+
+    def join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+
+class Loader(BaseLoader[Tensors]):
+    """`lmshard.Loader` with tensors on `device`, read `prefetch` batches ahead. The state counts batches handed out."""
+
+    def __init__(self, *args: Any, device: str | int | torch.device = "cpu", prefetch: int = 4, **kwargs: Any) -> None:
+        self.device, self._prefetch = torch.device(device), whole_number("prefetch", prefetch, 0)
+        if self.device.type == "cuda":
+            if not torch.cuda.is_available():
+                raise LmshardError("This torch sees no CUDA device. Pass device='cpu', or install a CUDA build.")
+            if self.device.index is None:
+                self.device = torch.device("cuda", torch.cuda.current_device())
+        super().__init__(*args, **kwargs)
+
+    def _batches_from(self, position: Position, batch_size: int, seq_len: int) -> Iterator[tuple[Tensors, Position]]:
+        device, cuda = self.device, self.device.type == "cuda"
+
+        def prepare_thread() -> None:
+            if cuda:  # else pinning would give every rank a context on GPU 0
+                torch.cuda.set_device(device)
+
+        self.close()
+        pinned = ((_tensors(batch, cuda), after) for batch, after in self._arrays_from(position, batch_size, seq_len))
+        return _Prefetch(pinned, self._prefetch, prepare_thread)
+
+    def next_batch(self, batch_size: int | None = None, seq_len: int | None = None) -> Tensors:
+        batch, cuda = super().next_batch(batch_size, seq_len), self.device.type == "cuda"
+        # The copy joins the caller's stream, so the kernels that follow it need no synchronisation.
+        return {k: v.to(self.device, non_blocking=cuda) if torch.is_tensor(v) else v for k, v in batch.items()}
+
+    def __iter__(self) -> Iterator[Tensors]:
+        super().__iter__()
+        return self._loop()
+
+    def _loop(self) -> Iterator[Tensors]:
+        try:
+            while True:
+                yield self.next_batch()
+        except StopIteration:
+            return
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Wait for the prefetch thread to end. The loader can still be used."""
+        if isinstance(self._batches, _Prefetch):
+            self._batches.join()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_batches") and threading.current_thread().name != "lmshard-prefetch":
+            self.close()
+
+
+class Dataset(torch.utils.data.Dataset[Tensors]):
+    """Map-style and the same on every rank, for code that shuffles and splits by itself. Item i is sample i."""
+
+    def __init__(
+        self,
+        data: Data,
+        seq_len: int | None = None,
+        *,
+        seed: int = 42,
+        split: str = "train",
+        epochs: int | None = None,
+        shuffle: bool | str = False,
+        max_samples: int | None = None,
+        fields: Sequence[str] | None = None,
+        isolate_documents: bool | None = None,
+    ) -> None:
+        self.__setstate__(((data, seq_len, seed, split, epochs, shuffle, max_samples, isolate_documents), fields))
+
+    def __getstate__(self) -> Any:
+        return self._recipe
+
+    def __setstate__(self, recipe: Any) -> None:
+        arguments, fields = self._recipe = recipe
+        self._sequence = sequence = SampleSequence(*arguments)
+        self._batcher = Batcher(sequence.sources, fields)
+        if "cu_seqlens" in self._batcher.fields:
+            raise LmshardError("cu_seqlens describes a whole batch. Use position_ids, or lmshard.torch.Loader.")
+        end = sequence.end()
+        if len(sequence.sources) == 1 and sequence.epochs is None:
+            end = sequence.size if end is None else min(end, sequence.size)
+        if end is None:
+            raise LmshardError("A mixture never ends, and a map-style Dataset needs a length. Pass max_samples.")
+        self._length = end
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Tensors:
+        position = np.array([range(self._length)[operator.index(index)]])
+        sources, samples = self._sequence.at(position, Mixture.fresh(self._sequence.weights))
+        batch = self._batcher(Picks(sources, samples, np.zeros(1, np.int64), self._sequence.seq_len, filled=False))
+        return {name: value[0] for name, value in _tensors(batch).items()}
