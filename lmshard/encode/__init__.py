@@ -1,0 +1,1 @@
+"""Tokenizers, engines, and records to tokens."""

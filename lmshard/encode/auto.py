@@ -1,0 +1,53 @@
+"""A program that writes the Description of what `AutoTokenizer` loads to its standard output."""
+
+import os
+import sys
+from typing import Any
+
+import msgspec
+
+from lmshard.encode.description import Description, describe
+from lmshard.encode.probe import probe_texts
+from lmshard.errors import brief
+
+
+def describe_auto(name: str, trust_remote_code: bool) -> Description:
+    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
+    from transformers.utils import cached_file
+
+    auto = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if getattr(auto, "backend_tokenizer", None) is None:
+        raise ValueError(f"{type(auto).__name__} is written in Python, and has no tokenizer.json form")
+    config = auto.special_tokens_map | {"chat_template": auto.chat_template}
+    found = describe(auto.backend_tokenizer.to_str(), config, guess_roles=False)
+    if found.vocab_size <= len(found.known_ids):
+        raise ValueError("it has no vocabulary")
+    texts = probe_texts(list(found.known_ids))
+
+    def ids(tokenizer: Any) -> list[list[int]]:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    expected = ids(Tokenizer.from_str(found.text))
+    if auto(texts, add_special_tokens=False, split_special_tokens=False)["input_ids"] != expected:
+        raise ValueError(f"{type(auto).__name__} changes the text in Python, which lmshard cannot reproduce")
+    file = cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
+    differs = file is not None and ids(Tokenizer.from_file(file)) != expected
+    return msgspec.structs.replace(found, differs_from_file=os.path.abspath(file) if differs else None)
+
+
+def main(name: str, trust_remote_code: bool) -> None:
+    result, sys.stdout = sys.stdout.buffer, sys.stderr
+    if not trust_remote_code:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds importing it
+    try:
+        result.write(msgspec.msgpack.encode(describe_auto(name, trust_remote_code)))
+        result.flush()
+    except Exception as error:
+        sys.exit(brief(error))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2] == "1")

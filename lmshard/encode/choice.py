@@ -1,0 +1,127 @@
+"""Multiple-choice questions to documents: the prompt, then the one token of the right letter."""
+
+import json
+import string
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from lmshard.encode.engine import AuditedEngine, Engine
+from lmshard.encode.model import Encoded, Encoding, content_keys, frame, row_array
+from lmshard.encode.record import field_of
+from lmshard.format.events import BadRecord, Event
+
+LETTERS = string.ascii_uppercase
+_CUE = "\nAnswer:"
+
+
+def parse_question(record: dict[str, Any], fields: tuple[str, str, str, str]) -> tuple[str, int, int, str]:
+    """The prompt, the number of choices, the index of the right one, and the subject."""
+    question, choices, answer, subject = (field_of(record, name) for name in fields)
+    if question is None:
+        raise BadRecord("missing_field", "")
+    if not isinstance(question, str):
+        raise _bad(f"{fields[0]!r} is not a string. Fix it, or name another field with --question-field")
+    choices, labels = _choices(record, choices)
+    if not isinstance(choices, list) or not 2 <= len(choices) <= len(LETTERS):
+        raise _bad(
+            f"{fields[1]!r} is not a list of 2 to 26 choices. Fix it, or name another field with --choices-field"
+        )
+    if not all(isinstance(choice, str | int | float) for choice in choices):
+        raise _bad("a choice is neither text nor a number. Fix the record")
+    if answer is None:
+        raise _bad(f"there is no {fields[2]!r} among {', '.join(record)}. Name the answer's field with --answer-field")
+    index = _answer_index(answer, labels)
+    if not 0 <= index < len(choices):
+        last = len(choices) - 1
+        raise _bad(
+            f"the answer {answer!r:.40} is no index from 0 to {last} or letter from A to {LETTERS[last]}. Fix it"
+        )
+    lines = "".join(f"\n{letter}) {choice}" for letter, choice in zip(LETTERS, choices))
+    return f"Question: {question}{lines}{_CUE}", len(choices), index, "" if subject is None else str(subject)
+
+
+def _choices(record: dict[str, Any], choices: Any) -> tuple[Any, list[str]]:
+    """The choices, and their labels if they come with some."""
+    if isinstance(choices, str):  # as a CSV cell holds a list
+        with suppress(ValueError, RecursionError):
+            choices = json.loads(choices)
+    if isinstance(choices, dict) and isinstance(choices.get("label"), list):  # as in ARC
+        return choices.get("text"), [str(label) for label in choices["label"]]
+    if choices is None:  # a column for each letter
+        choices = [field_of(record, letter) for letter in LETTERS]
+        while choices and choices[-1] in (None, ""):
+            choices.pop()
+    return choices, []
+
+
+def _answer_index(answer: Any, labels: list[str]) -> int:
+    if type(answer) is int or (type(answer) is float and answer.is_integer()):
+        return int(answer)
+    text = answer.strip() if isinstance(answer, str) else ""
+    if text in labels:
+        return labels.index(text)
+    return int(text) if text.isdecimal() and len(text) < 9 else LETTERS.find(text.upper()) if len(text) == 1 else -1
+
+
+def _bad(detail: str) -> BadRecord:
+    return BadRecord("bad_question", detail)
+
+
+class ChoiceEncoder:
+    def __init__(self, text: str, encoding: Encoding, fast: bool) -> None:
+        self.engine, self._encoding = Engine(text, encoding.parse_special, fast), encoding
+
+    @cached_property
+    def letter_ids(self) -> list[int]:
+        """Each letter's token after "Answer:", for as many letters as have exactly one."""
+        prompt, found = self._ids(f"a{_CUE}"), []
+        for letter in LETTERS:
+            *before, last = self._ids(f"a{_CUE} {letter}")
+            if before != prompt or last in found:
+                break
+            found.append(last)
+        return found
+
+    @property
+    def cue_tokens(self) -> int:
+        return len(self._ids(f"a{_CUE}")) - len(self._ids("a\n"))
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self.engine.encode_reference([text]).ids.tolist())
+
+    def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
+        kept, texts, counts, subjects, events = [], [], [], [], []
+        for row, record in zip(rows, values):
+            try:
+                prompt, count, index, subject = parse_question(record, self._encoding.choice_fields)
+                if count > len(self.letter_ids):
+                    letter = LETTERS[len(self.letter_ids)]
+                    raise _bad(f"this tokenizer has no single token for {letter!r} after 'Answer:'. Use another")
+            except BadRecord as bad:
+                events.append(Event(row, bad.reason, bad.detail))
+                continue
+            kept.append(row)
+            texts.append(f"{prompt} {LETTERS[index]}")
+            counts.append(count)
+            subjects.append(subject)
+        keys = content_keys(texts, self._encoding.seed)
+        tokens, lengths = frame(*engine.encode(texts, keys), self._encoding.dtype, self._encoding.bos_id, None)
+        answers = np.cumsum(lengths) - 1
+        if tokens[answers].tolist() != [self.letter_ids[LETTERS.index(text[-1])] for text in texts]:
+            raise RuntimeError("an answer's token depends on more than the 'Answer:' before it")
+        mask = np.zeros(len(tokens), bool)
+        mask[answers] = True
+        codes = [xxhash.xxh3_64_intdigest(subject.encode()) >> 1 for subject in subjects]
+        columns = {
+            "first_trained": lengths - 1,
+            "choices": np.array(counts, np.int64),
+            "subject": np.array(codes, np.int64),
+        }
+        return Encoded(
+            row_array(kept), tokens, lengths, keys, mask, columns, events, dict(zip(map(str, codes), subjects))
+        )

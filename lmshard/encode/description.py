@@ -1,0 +1,92 @@
+"""All that the driver needs to know of a tokenizer, without loading it."""
+
+import json
+from typing import Any
+
+from msgspec import Struct
+
+from lmshard.errors import LmshardError, did_you_mean
+from lmshard.format.manifest import fingerprint
+
+# A bare tokenizer.json does not say which token has which role. Tokens that end a document come before those that
+# end a chat turn.
+_CUSTOMARY = {
+    "eos_token": ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>", "[EOS]", "[SEP]"),
+    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "<|startoftext|>", "<｜begin▁of▁sentence｜>", "[BOS]"),
+    "pad_token": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
+}
+
+
+class Description(Struct, frozen=True):
+    text: str  # a tokenizer.json with no truncation, padding or dropout
+    fingerprint: str
+    vocab_size: int  # the largest id, added tokens included, plus one
+    special_tokens: dict[str, str]  # by role
+    known_ids: dict[str, int]  # of added tokens and those with a role
+    prefix: list[int]  # what the tokenizer itself puts before a text
+    chat_templates: dict[str, str]
+    differs_from_file: str | None = None  # the tokenizer.json that AutoTokenizer loaded and then changed
+
+    def token_id(self, token: str, flag: str) -> int:
+        found = self.known_ids.get(token)
+        if found is None:
+            from tokenizers import Tokenizer
+
+            found = Tokenizer.from_str(self.text).token_to_id(token)
+        if found is None:
+            raise LmshardError(f"{flag} {token!r} is no token of this tokenizer. {did_you_mean(token, self.known_ids)}")
+        return int(found)
+
+    def role_id(self, role: str) -> int | None:
+        return self.known_ids.get(self.special_tokens.get(role, ""))
+
+
+def describe(text: str, config: dict[str, Any], guess_roles: bool = True) -> Description:
+    """`config` is shaped like a tokenizer_config.json."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(text)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout = None
+    text, vocab = tokenizer.to_str(), tokenizer.get_vocab(with_added_tokens=True)
+    added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+    sample = tokenizer.encode("a")
+    prefix = sample.ids[: sample.special_tokens_mask.index(0)] if 0 in sample.special_tokens_mask else []
+
+    named = {role: value.get("content") if isinstance(value, dict) else value for role, value in config.items()}
+    roles = {role: token for role, token in named.items() if role.endswith("_token") and isinstance(token, str)}
+    roles = {role: token for role, token in roles.items() if token in vocab}
+    if guess_roles:
+        if prefix:
+            roles.setdefault("bos_token", tokenizer.id_to_token(prefix[0]))
+        for role, tokens in _CUSTOMARY.items():
+            if token := next((token for token in tokens if token in added), None):
+                roles.setdefault(role, token)
+
+    templates = config.get("chat_template") or {}
+    if isinstance(templates, list):
+        templates = {entry["name"]: entry["template"] for entry in templates}
+    return Description(
+        text=text,
+        fingerprint=_fingerprint(json.loads(text)),
+        vocab_size=max([*vocab.values(), *added.values()]) + 1,
+        special_tokens=roles,
+        known_ids=added | {token: vocab[token] for token in roles.values()},
+        prefix=prefix,
+        chat_templates={"default": templates} if isinstance(templates, str) else templates,
+    )
+
+
+def _fingerprint(tokenizer: dict[str, Any]) -> str:
+    """Of what decides the ids, so that a tokenizer's name and its own file agree where they give the same."""
+
+    def essential(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: essential(value) for key, value in part.items() if key != "trim_offsets"}
+        return [essential(item) for item in part] if isinstance(part, list) else part
+
+    model = {key: value for key, value in tokenizer["model"].items() if value}
+    added = [[token["id"], token["content"], token["special"]] for token in tokenizer["added_tokens"]]
+    return fingerprint([model, added, essential(tokenizer["normalizer"]), essential(tokenizer["pre_tokenizer"])])

@@ -1,0 +1,1 @@
+"""Find inputs, split them into units, and yield their records."""

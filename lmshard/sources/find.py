@@ -1,0 +1,248 @@
+"""From what the user typed to a list of inputs."""
+
+import glob
+import json
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from lmshard.errors import LmshardError
+from lmshard.format import layout
+from lmshard.sources import decoding, names, remote, sniff
+from lmshard.sources.model import BrokenFile, Input
+from lmshard.sources.raw import Raw, local_version
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_LOOKUPS = 16
+
+
+@dataclass(frozen=True)
+class Finder:
+    warn: Callable[[str], None]
+    out: Path | None = None  # never an input, even if it lies in a folder of inputs
+    subset: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    download: bool = False
+    any_extension: bool = False
+
+    def find(self, arguments: Sequence[str]) -> list[Input]:
+        """Inputs in the order given, and sorted by path within a folder or glob."""
+        arguments = [line for argument in arguments for line in _expand_list(argument)]
+        urls = list(dict.fromkeys(filter(_is_web_url, arguments)))
+        pool = ThreadPoolExecutor(_LOOKUPS)
+        try:
+            described = dict(zip(urls, pool.map(remote.describe, urls)))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [item for text in arguments for item in ([described[text]] if text in described else self._find(text))]
+
+    def has_splits(self, argument: str) -> bool:
+        """Whether this names a hub dataset, or a folder that a `DatasetDict` was saved to."""
+        return self.is_hub_name(argument) or os.path.isfile(os.path.join(argument, "dataset_dict.json"))
+
+    def is_hub_name(self, text: str) -> bool:
+        if not _HUB_NAME.fullmatch(text) or os.path.lexists(text):
+            return False
+        asked = self.subset or self.split or self.revision or self.download
+        is_file_name = names.suggested_format(text) or names.is_compressed(text)
+        return bool(asked) or not (is_file_name or os.path.isdir(text.partition("/")[0]))
+
+    def _find(self, text: str) -> list[Input]:
+        if text == "-":
+            return [Input("-", None, "", seekable=False, pipe=True)]
+        if text.startswith("file://"):
+            text = unquote(urlsplit(text).path)
+        if names.is_url(text):
+            return self._remote(text)
+        if self.is_hub_name(text):
+            from lmshard.sources.hub import find_on_hub
+
+            return find_on_hub(text, self.subset, self.split or "train", self.revision, self.download)
+        path = text if os.path.lexists(text) else os.path.expanduser(text)
+        if os.path.isdir(path):
+            found = self._folder(os.path.abspath(path))
+        elif os.path.lexists(path) or not glob.has_magic(path):
+            return [_local(path)]
+        else:
+            found = self._glob(path)
+        if not found:
+            raise LmshardError(f"No data files match {text}. Check the path, or name the files with a glob.")
+        return found
+
+    def _glob(self, pattern: str) -> list[Input]:
+        # Brackets in the folders that exist are part of their names.
+        parts = Path(os.path.abspath(pattern)).parts
+        depth = next(depth for depth in range(len(parts), 0, -1) if os.path.isdir(os.path.join(*parts[:depth])))
+        base = os.path.join(*parts[:depth])
+        matches = glob.glob(os.path.join(glob.escape(base), *parts[depth:]), recursive=True)
+        folders = [path for path in matches if os.path.isdir(path)]
+        files = set(matches).difference(folders)
+        within = {path for folder in folders for path in self._walk(folder)}
+        if not parts[-1].strip("*"):  # every file was asked for, which is to name the folder
+            files, within = set(), files | within
+        named = [path for path in files if not self._is_output(path) and not self._is_metadata(path, parts[-1])]
+        return sorted([*map(_local, named), *self._choose(base, sorted(within - files))], key=lambda item: item.name)
+
+    def _is_metadata(self, path: str, pattern: str) -> bool:
+        skipped = names.is_passed_over(os.path.basename(path)) and pattern.startswith("*")
+        if skipped:
+            self.warn(f"Left out {path}, which is named like a README or metadata. Name it to have it read.")
+        return skipped
+
+    def _folder(self, folder: str) -> list[Input]:
+        if os.path.isfile(listing := os.path.join(folder, "dataset_dict.json")):
+            splits, split = _saved(listing).get("splits", []), self.split or "train"
+            if split not in splits:
+                raise LmshardError(f"{folder} has no split {split!r}. Choose one of {', '.join(splits)} with --split.")
+            if len(splits) > 1 and not self.split:
+                self.warn(f"{folder} has the splits {', '.join(splits)}. Only train is read; --split names another.")
+            return self._folder(os.path.join(folder, split))
+        return self._choose(folder, sorted(self._walk(folder)))
+
+    def _walk(self, folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+        real = os.path.realpath(folder)
+        if real in above or (above and self._is_output(folder)):
+            return
+        state = os.path.join(folder, "state.json")
+        if os.path.isfile(state) and (files := _saved(state).get("_data_files")):
+            # Beside a saved dataset lie the cache files of `map` and `filter`, which are not part of it.
+            yield from (os.path.join(folder, file["filename"]) for file in files)
+            return
+        try:
+            entries = list(os.scandir(folder))
+        except OSError as error:
+            raise LmshardError(f"Cannot list {folder} ({error.strerror}). Check its permissions.") from None
+        for entry in entries:
+            if not entry.is_dir():
+                yield entry.path
+            elif not entry.name.startswith("."):
+                yield from self._walk(entry.path, above | {real})
+
+    def _is_output(self, path: str) -> bool:
+        if self.out is None:
+            return False
+        written = (layout.SHARDS, layout.INDEX, layout.MASKS, layout.WORK, layout.BAD_RECORDS, "tokenizer")
+        return any(Path(os.path.abspath(path)).is_relative_to(self.out / name) for name in written)
+
+    def _choose(self, base: str, paths: list[str]) -> list[Input]:
+        wanted = [p for p in paths if not names.is_passed_over(os.path.relpath(p, base)) and not self._is_output(p)]
+        return self._data_files(base, [_local(path) for path in wanted])
+
+    def _remote(self, url: str) -> list[Input]:
+        listed = remote.list_files(url, pattern=glob.has_magic(url))
+        items = [remote.from_listing(found, listed[found]) for found in sorted(listed)]
+        if not items and not glob.has_magic(url):
+            return [remote.describe(url)]
+        last = url.rstrip("/").rpartition("/")[2]
+        if url not in listed and not (glob.has_magic(last) and last.strip("*")):
+            base = names.redact(re.split(r"[*?\[]", url)[0].rstrip("/"))
+            visible = [item for item in items if not names.is_passed_over(item.name[len(base) :].lstrip("/"))]
+            items = self._data_files(base, visible)
+        if not items:
+            raise LmshardError(f"No data files match {names.redact(url)}. Check the address.")
+        return items
+
+    def _data_files(self, base: str, items: list[Input]) -> list[Input]:
+        taken: list[Input] = []
+        left_out: list[Input] = []
+        for item in items:
+            is_data = not item.pipe and (
+                self.any_extension or names.suggested_format(item.name) or _holds_records(item)
+            )
+            (taken if is_data else left_out).append(item)
+        if left_out:
+            self.warn(
+                f"Left out of {base}, as being of no known format: {_some(left_out)}. Name a file to have it read."
+            )
+        texts = [item for item in taken if names.suggested_format(item.name) == "text"]
+        if 0 < len(texts) < len(taken) and not self.any_extension:
+            self.warn(f"{base} has plain text among its other data, which is read too: {_some(texts)}.")
+        return taken
+
+
+def find_again(name: str) -> Input:
+    """An input, from its name in a manifest."""
+    if name.startswith("hf://"):
+        from lmshard.sources import hub
+
+        return hub.find_again(name)
+    return remote.describe(name) if names.is_url(name) else _local(name)
+
+
+def _some(items: list[Input], most: int = 10) -> str:
+    shown = ", ".join(os.path.basename(item.name) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def _is_web_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
+def _saved(path: str) -> dict[str, Any]:
+    try:
+        found = json.loads(Path(path).read_bytes())
+    except ValueError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _local(path: str) -> Input:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
+        raise LmshardError(f"{path} {cause}. Check the path; a hub dataset is named like owner/name.") from None
+    if not stat.S_ISREG(status.st_mode):
+        return Input(os.path.abspath(path), None, "", seekable=False, pipe=True)
+    name = os.path.abspath(path)
+    shown = os.fsencode(name).decode(errors="replace")
+    if shown != name:
+        raise LmshardError(f"The name of {shown} is not valid UTF-8. Rename the file.")
+    return Input(name, status.st_size, local_version(status))
+
+
+def _holds_records(item: Input) -> bool:
+    """For a file whose name says nothing. One that cannot be read is taken, so that it fails aloud."""
+    try:
+        head, chunks = decoding.peek(Raw(item).chunks(), 16)
+        if codec := decoding.compression(head):
+            chunks = decoding.decompress(chunks, codec)
+        head, _ = decoding.peek(chunks)
+    except BrokenFile:
+        return True
+    is_pointer = head.startswith(b"version https://git-lfs") and not names.suffix(item.name)
+    return bool(is_pointer or sniff.binary_format(head) or re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[^"]*"\s*:', head))
+
+
+def _expand_list(argument: str) -> list[str]:
+    """The lines of `@list.txt`. A relative path is looked for beside the list, then in the working folder."""
+    if not argument.startswith("@") or os.path.lexists(argument):
+        return [argument]
+    where = argument[1:]
+    item = remote.describe(where) if names.is_url(where) else _local(os.path.expanduser(where))
+    try:
+        data = b"".join(Raw(item).chunks())
+        encoding, bom = decoding.text_encoding(data, None)
+        lines = [line.strip() for line in data[bom:].decode(encoding).split("\n")]
+    except (BrokenFile, UnicodeError) as error:
+        raise LmshardError(f"The list {item.name} cannot be read: {error}.") from None
+    lines = [line for line in lines if line and not line.startswith("#")]
+    if not lines:
+        raise LmshardError(f"The list {item.name} is empty. Put one path or URL on each line.")
+    if item.is_remote and (local := next((line for line in lines if not _is_web_url(line)), None)):
+        raise LmshardError(f"The remote list {item.name} names {local[:80]!r}, which is no web URL. Check the address.")
+    folder = os.path.dirname(item.name)
+
+    def beside(line: str) -> str:
+        path = os.path.join(folder, line)
+        found = not names.is_url(line) and (os.path.lexists(path) or glob.glob(os.path.join(glob.escape(folder), line)))
+        return path if found else line
+
+    return [beside(line) for line in lines]

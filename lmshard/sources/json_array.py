@@ -1,0 +1,108 @@
+"""A JSON array, or objects that follow each other over several lines each, streamed. A row is an element."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from lmshard.format.events import Event
+from lmshard.sources.decoding import Chunks
+from lmshard.sources.fields import SURROGATE
+from lmshard.sources.model import BATCH_BYTES, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LARGE, Batch, BrokenFile
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_DECODER = json.JSONDecoder()
+_LONGEST_TOKEN = 16  # an error this near the end of the buffer may be a cut escape, number or keyword
+
+
+class _Scanner:
+    def __init__(self, chunks: Chunks) -> None:
+        self._texts = codecs.iterdecode(chunks, "utf-8", "surrogateescape")
+        self._buffer, self._at, self._lines_before, self._has_invalid = "", 0, 0, False
+
+    def line(self, at: int | None = None) -> int:
+        return self._lines_before + self._buffer.count("\n", 0, self._at if at is None else at) + 1
+
+    def next_character(self) -> str:
+        """The next that is not white space, or "" at the end. It is not consumed."""
+        while True:
+            self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def take(self, character: str) -> bool:
+        found = self.next_character() == character
+        self._at += found
+        return found
+
+    def value(self) -> tuple[Any, int, bool]:
+        """The next value, its length, and whether its bytes were valid UTF-8."""
+        self.next_character()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                cut = error.msg.startswith("Unterminated") or error.pos >= len(self._buffer) - _LONGEST_TOKEN
+                if not (cut and self._read_more()):
+                    raise self.broken(error.msg.removesuffix(" at"), error.pos) from None
+            except RecursionError:
+                raise BrokenFile(TOO_DEEP, self.line()) from None
+            except ValueError as error:
+                raise self.broken(str(error)) from None
+            else:
+                if end < len(self._buffer) - _LONGEST_TOKEN or not self._read_more():
+                    start, self._at = self._at, end
+                    return value, end - start, not (self._has_invalid and SURROGATE.search(self._buffer, start, end))
+
+    def broken(self, cause: str, at: int | None = None) -> BrokenFile:
+        return BrokenFile(f"the JSON is broken or cut short ({cause}). Fix the file, or fetch it again", self.line(at))
+
+    def _read_more(self) -> bool:
+        """Double what is unread, so that a long record is parsed a bounded number of times."""
+        unread = len(self._buffer) - self._at
+        if unread > MAX_RECORD_BYTES:
+            raise BrokenFile(TOO_LARGE, self.line())
+        wanted, more = min(max(unread, BATCH_BYTES // 4), MAX_RECORD_BYTES + 1 - unread), []
+        while wanted > 0 and (text := next(self._texts, None)) is not None:
+            more.append(text)
+            wanted -= len(text)
+        if more:
+            self._lines_before = self.line() - 1
+            self._buffer, self._at = "".join([self._buffer[self._at :], *more]), 0
+            self._has_invalid = not self._buffer.isascii() and SURROGATE.search(self._buffer) is not None
+        return bool(more)
+
+
+def _elements(scanner: _Scanner) -> Iterator[tuple[Any, int, bool]]:
+    while scanner.next_character():  # arrays may follow each other, as `cat` leaves them
+        if not scanner.take("["):
+            yield scanner.value()
+        elif not scanner.take("]"):
+            yield scanner.value()
+            while not scanner.take("]"):
+                if not scanner.take(","):
+                    raise scanner.broken("Expecting ',' or ']'")
+                yield scanner.value()
+
+
+def read_json(chunks: Chunks) -> Iterator[Batch]:
+    scanner, size = _Scanner(chunks), 0
+    rows: list[int] = []
+    batch = Batch(rows, [], 0)
+    try:
+        for row, (value, length, valid) in enumerate(_elements(scanner), 1):
+            batch.last_row, size = row, size + length
+            if valid:
+                rows.append(row)
+                batch.values.append(value)
+            else:
+                batch.events.append(Event(row, "invalid_utf8", NOT_UTF8, scanner.line()))
+            if size >= BATCH_BYTES:
+                yield batch
+                rows, size = [], 0
+                batch = Batch(rows, [], row)
+    except BrokenFile:
+        yield batch  # a run with --max-docs may end before the fault
+        raise
+    yield batch

@@ -1,0 +1,88 @@
+"""The words of this package: an input is cut into units, which are read as batches of records."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+
+from lmshard.errors import LmshardError
+from lmshard.format.events import Event
+
+MAX_RECORD_BYTES = 128 << 20
+BATCH_BYTES = 1 << 20
+TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB. Split it into smaller records"
+TOO_DEEP = "the record is nested too deeply (500 levels are always accepted). Flatten it"
+NOT_UTF8 = "the record is not valid UTF-8. If the file has another encoding, name it with --encoding"
+
+
+class HubStream(Struct, frozen=True):
+    """One share of a hub dataset that only `datasets` can read."""
+
+    dataset: str
+    subset: str | None
+    split: str
+    commit: str
+    share: int
+    shares: int
+
+
+class Input(Struct, frozen=True, omit_defaults=True):
+    name: str  # safe to show and to store
+    size: int | None
+    version: str  # changes when the content does
+    seekable: bool = True
+    location: str | None = None  # where to fetch it, if not a file at `name`; may hold a secret
+    headers: dict[str, str] = {}
+    stream: HubStream | None = None
+    pipe: bool = False  # can be read only once, by the driver
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in (self.location or "")
+
+
+class Unit(Struct, frozen=True):
+    """Whole files, or the records of one file that begin in bytes [start, stop)."""
+
+    inputs: list[Input]
+    start: int = 0
+    stop: int | None = None
+    cuts: int = 1  # the fewest shares that a parquet file should be read in
+
+    @property
+    def size(self) -> int:
+        return sum(item.size or 0 for item in self.inputs) if self.stop is None else self.stop - self.start
+
+
+class Reading(Struct, frozen=True):
+    """How to read. Values are texts, unless `columns` names the fields of whole records."""
+
+    text_field: str | None = None
+    columns: tuple[str, ...] | None = None
+    format: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+
+    @property
+    def text_fields(self) -> tuple[str, ...]:
+        return (self.text_field,) if self.text_field else ("text", "content")
+
+
+@dataclass
+class Batch:
+    """Records in file order. Rows count from 1 at the start of the unit; each is in `rows` or skipped by an event."""
+
+    rows: Sequence[int]
+    values: list[Any]
+    last_row: int
+    events: list[Event] = field(default_factory=list)
+    fields: list[str] = field(default_factory=list)  # of a record that lacks the text field
+
+
+class BrokenFile(LmshardError):
+    """A fault after which no one can say how many records are lost, so it is never skipped."""
+
+    def __init__(self, detail: str, line: int | None = None) -> None:
+        super().__init__(detail)
+        self.line = line

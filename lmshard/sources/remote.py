@@ -1,0 +1,206 @@
+"""Bytes from a URL. A failed transfer is taken up again where it stopped."""
+
+import email.utils
+import functools
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from lmshard.errors import LmshardError, brief
+from lmshard.sources.model import BrokenFile, Input
+from lmshard.sources.names import redact, redact_urls
+
+T = TypeVar("T")
+
+_ATTEMPTS = 7
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 300.0
+_TIMEOUT = (15, 120)
+_CHUNK = 1 << 16
+# Requests grow, so that a run which stops early has fetched little and a long one makes few.
+_FIRST_REQUEST, _LARGEST_REQUEST = 1 << 20, 32 << 20
+_REFUSALS = {
+    401: "Give credentials (for the hub, set HF_TOKEN or run `hf auth login`)",
+    403: "Check that you have access (a gated dataset's terms must be accepted) and that a signed URL is still valid",
+    404: "Check the address",
+}
+
+
+class _Transient(Exception):
+    def __init__(self, cause: str, wait: float = 0) -> None:
+        super().__init__(cause)
+        self.wait = wait
+
+
+def describe(url: str, name: str | None = None) -> Input:
+    """The size and version of a remote file."""
+    name = name or redact(url)
+    try:
+        if _is_http(url):
+            return _retrying(lambda: _describe_http(url, name))
+        system, path = file_system(url)
+        return from_listing(url, _retrying(lambda: _call(system.info, path)))
+    except BrokenFile as error:
+        raise LmshardError(f"{name}: {error}.") from None
+
+
+def from_listing(url: str, info: dict[str, Any]) -> Input:
+    version = next((info[key] for key in ("ETag", "etag", "generation", "mtime", "LastModified") if key in info), "")
+    return Input(redact(url), info["size"], str(version), location=url)
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    try:
+        system, path = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        remedy = "Install lmshard's `s3` extra" if url.startswith("s3") else "Install the fsspec package for it"
+        raise LmshardError(f"Cannot open {redact(url)}: {redact_urls(brief(error))}. {remedy}.") from None
+    return system, path
+
+
+def list_files(url: str, pattern: bool) -> dict[str, dict[str, Any]]:
+    """The files that match a glob, or lie at or below a path, by URL."""
+    system, path = file_system(url)
+    try:
+        found = _retrying(lambda: _call(system.glob if pattern else system.find, path, detail=True))
+    except BrokenFile as error:
+        raise LmshardError(f"{redact(url)}: {error}.") from None
+    # Keep the host and credentials of protocols whose paths leave them out.
+    prefix = url.rstrip("/").removesuffix(path.rstrip("/"))
+    join = system.unstrip_protocol if prefix == url.rstrip("/") else prefix.__add__
+    return {join(name): info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
+
+
+def fetch(item: Input, start: int, stop: int | None = None) -> Iterator[bytes]:
+    """Bytes [start, stop) in small chunks. Without `stop`, up to the end of the file."""
+    end = item.size if stop is None else stop
+    request = _FIRST_REQUEST if stop is None else _LARGEST_REQUEST
+    transfer = _get if _is_http(item.location or "") else _cat
+    failures = 0
+    while end is None or start < end:
+        until = min(end, start + request) if item.seekable and end is not None else None
+        try:
+            for chunk in transfer(item, start, until):
+                start, failures = start + len(chunk), 0
+                yield chunk
+            if end is None:
+                return
+            if start < (until or end):
+                raise _Transient("the connection closed early")
+            request = min(2 * request, _LARGEST_REQUEST)
+        except _Transient as error:
+            failures += 1
+            _wait(error, failures)
+
+
+def _retrying(attempt: Callable[[], T]) -> T:
+    failures = 0
+    while True:
+        try:
+            return attempt()
+        except _Transient as error:
+            failures += 1
+            _wait(error, failures)
+
+
+def _wait(error: _Transient, failures: int) -> None:
+    if failures >= _ATTEMPTS:
+        raise BrokenFile(f"gave up after {failures} attempts: {error}. Run the same command again to resume")
+    time.sleep(min(_LONGEST_WAIT, max(error.wait, _FIRST_WAIT * 2 ** (failures - 1) * random.uniform(1, 1.3))))
+
+
+def _is_http(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except FileNotFoundError:
+        raise BrokenFile(f"not found (404). {_REFUSALS[404]}") from None
+    except Exception as error:  # every fsspec back end has errors of its own
+        cause = redact_urls(brief(error))
+        if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+            raise BrokenFile(f"access denied ({cause}). Check your credentials") from None
+        raise _Transient(cause) from None
+
+
+def _cat(item: Input, start: int, stop: int | None) -> Iterator[bytes]:
+    system, path = file_system(item.location or "")
+    data = _call(system.cat_file, path, start=start, end=stop)
+    return (data[at : at + _CHUNK] for at in range(0, len(data), _CHUNK))
+
+
+@functools.cache
+def _session(pid: int) -> Any:
+    """One for each process: a forked worker must not share its parent's connections."""
+    import requests
+
+    return requests.Session()
+
+
+def _request(url: str, headers: dict[str, str]) -> Any:
+    import requests
+
+    try:
+        response = _session(os.getpid()).get(
+            url, headers={"Accept-Encoding": "identity", **headers}, stream=True, timeout=_TIMEOUT
+        )
+    except requests.RequestException as error:
+        cause = redact_urls(brief(error))
+        if isinstance(error, ValueError | requests.TooManyRedirects) or "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise BrokenFile(f"{cause}. {_REFUSALS[404]}") from None
+        raise _Transient(cause) from None
+    status = response.status_code
+    if status < 300 or status == 416:
+        return response
+    response.close()
+    if status in (408, 429) or status >= 500:
+        raise _Transient(f"HTTP {status} {response.reason}", _retry_after(response.headers.get("Retry-After", "")))
+    raise BrokenFile(f"HTTP {status} {response.reason}. {_REFUSALS.get(status, _REFUSALS[404])}")
+
+
+def _retry_after(header: str) -> float:
+    try:
+        return float(header)
+    except ValueError:
+        date = email.utils.parsedate_tz(header)
+        return email.utils.mktime_tz(date) - time.time() if date else 0
+
+
+def _version(response: Any) -> str:
+    return str(response.headers.get("ETag") or response.headers.get("Last-Modified") or "")
+
+
+def _describe_http(url: str, name: str) -> Input:
+    # Not HEAD: a signed URL is valid for one method only.
+    with _request(url, {"Range": "bytes=0-0"}) as response:
+        if response.status_code == 416:
+            return Input(name, 0, _version(response), location=url)
+        ranged = response.status_code == 206
+        size = response.headers.get("Content-Range" if ranged else "Content-Length", "").rpartition("/")[2]
+        known = size.isdecimal()
+        return Input(name, int(size) if known else None, _version(response), seekable=ranged and known, location=url)
+
+
+def _get(item: Input, start: int, stop: int | None) -> Iterator[bytes]:
+    import urllib3
+
+    wanted = {} if stop is None else {"Range": f"bytes={start}-{stop - 1}"}
+    with _request(item.location or "", item.headers | wanted) as response:
+        pinned = item.name.startswith("hf://")
+        if response.status_code == 416 or (not pinned and _version(response) not in ("", item.version)):
+            raise BrokenFile("the file changed on the server during the run. Run the command again")
+        at = start if response.status_code == 206 else 0  # a server may ignore the range
+        try:
+            for chunk in response.raw.stream(_CHUNK, decode_content=False):
+                if piece := chunk[max(0, start - at) : None if stop is None else stop - at]:
+                    yield piece
+                at += len(chunk)
+                if stop is not None and at >= stop and response.status_code != 206:
+                    return
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise _Transient(f"the connection broke ({type(error).__name__})") from None
