@@ -1,0 +1,3 @@
+from lmshard.cli import main
+
+main()

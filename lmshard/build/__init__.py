@@ -1,0 +1,1 @@
+"""The tokenize, pack and export jobs."""

@@ -1,0 +1,54 @@
+"""Flags in, reports out. Each command imports what it needs when it runs, so that --help is quick."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from lmshard.cli import building, looking
+from lmshard.cli.terminal import tell
+from lmshard.errors import LmshardError, explain
+from lmshard.version import __version__
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """An expected failure is one message, with no traceback."""
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (LmshardError, OSError) as error:
+            tell(f"error: {explain(error) if isinstance(error, OSError) else error}")
+            sys.exit(1)
+        except KeyboardInterrupt:
+            resumable = ctx.invoked_subcommand in ("tokenize", "pack")
+            tell("Interrupted." + " Run the same command again (without --overwrite) to resume." * resumable)
+            sys.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="lmshard")
+def cli() -> None:
+    """Turn text corpora into training batches for language models.
+
+    \b
+    Example:
+      lmshard tokenize corpus/ -o out
+      lmshard inspect out
+    """
+
+
+for command in (*building.COMMANDS, *looking.COMMANDS):
+    cli.add_command(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's polite end is cleaned up after too
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    cli(prog_name="lmshard")

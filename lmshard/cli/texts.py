@@ -1,0 +1,57 @@
+"""What `show` prints."""
+
+from typing import Any
+
+import click
+
+from lmshard.cli.terminal import safe
+
+
+def document(found: dict[str, Any], color: bool) -> list[str]:
+    trained = f", {sum(found['loss_mask']):,} trained ({_legend(color)})" if "runs" in found else ""
+    heading = (
+        f"{found['split']} document {found['document']}: {_origin(found)}, {len(found['tokens']):,} tokens{trained}"
+    )
+    return [_heading(heading, color), _text(found, color)]
+
+
+def steps(found: dict[str, Any], color: bool) -> list[str]:
+    lines = []
+    for step in found["steps"]:
+        for number, row in enumerate(step["rows"]):
+            what = f"sample {row['sample_id']} of {row['dataset']}" if "dataset" in row else "filling"
+            where = f"step {step['step']}, rank {found['rank']} of {found['world_size']}, batch row {number}"
+            lines.append(_heading(f"== {where}: {what}", color))
+            for piece in row.get("pieces", ()):
+                lines += [
+                    _heading(f"-- positions {piece['start']} to {piece['end'] - 1}: {_origin(piece)}", color),
+                    _text(piece, color),
+                ]
+            if row.get("pieces") == []:  # a bare folder has neither index nor tokenizer
+                lines.append(" ".join(map(str, row["input_ids"])))
+    return lines
+
+
+def _origin(piece: dict[str, Any]) -> str:
+    return f"{piece['source']}, row {piece['row']}" + f", from token {piece['offset']}" * bool(piece["offset"])
+
+
+def _legend(color: bool) -> str:
+    return "in green" if color else "between ⟦ and ⟧"
+
+
+def _heading(text: str, color: bool) -> str:
+    return click.style(safe(text), bold=True) if color else safe(text)
+
+
+def _text(piece: dict[str, Any], color: bool) -> str:
+    def mark(text: str, trained: bool) -> str:
+        if color:
+            return click.style(text, fg="green") if trained else click.style(text, dim=True)
+        return f"⟦{text}⟧" if trained else text
+
+    return (
+        "".join(mark(safe(run["text"]), run["trained"]) for run in piece["runs"])
+        if "runs" in piece
+        else safe(piece["text"])
+    )
