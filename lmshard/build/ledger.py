@@ -55,8 +55,10 @@ class Ledger:
         for number, file in enumerate(summary.files[:last_file], first_file):
             self._follow_file(number, file)
         if summary.fault and not self.full:
-            line = f", line {summary.fault.line}" if summary.fault.line else ""
-            raise BadInput(f"{self._inputs[self._file].name}{line}: {summary.fault.detail}.")
+            by_lines = summary.files[-1].format in _LINE_FORMATS
+            line = summary.fault.line or (self._so_far.rows + 1) * by_lines
+            where = f", line {line}" if line else f", after row {self._so_far.rows}" * bool(self._so_far.rows)
+            raise BadInput(f"{self._inputs[self._file].name}{where}: {summary.fault.detail}.")
 
     def end_file(self) -> None:
         """Call when the file in hand has been read to its end."""

@@ -130,6 +130,8 @@ def _find_inputs(options: TokenizeOptions, observer: Observer) -> tuple[list[Inp
         observer.warn(
             f"{len(both):,} input files, such as {both[0]}, are in --val-input too, and go to validation only."
         )
+    if empty := [item.name for item in inputs if item.size == 0]:
+        observer.warn(f"{len(empty):,} of the input files are empty, such as {empty[0]}.")
     for name, count in Counter((item.name, item.location) for item in inputs).most_common(1):
         if count > 1:
             observer.warn(f"{name[0]} is among the inputs {count} times, and is read each time.")

@@ -60,7 +60,7 @@ def describe(text: str, config: dict[str, Any], guess_roles: bool = True) -> Des
     roles = {role: token for role, token in roles.items() if token in vocab}
     if guess_roles:
         if prefix:
-            roles.setdefault("bos_token", tokenizer.id_to_token(prefix[0]))
+            roles.setdefault("bos_token", next(token for token, number in vocab.items() if number == prefix[0]))
         for role, tokens in _CUSTOMARY.items():
             if token := next((token for token in tokens if token in added), None):
                 roles.setdefault(role, token)

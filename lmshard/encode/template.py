@@ -136,25 +136,31 @@ class ChatTemplate:
 
     def learn_turns(self, added_tokens: list[str]) -> None:
         """Find what surrounds an answer, or say that the template does not show it."""
-        if self._has_tags:
-            return
         try:
-            question = _probe(1)
-            plain, prompted = self.render(question).text, self.render(question, generation_prompt=True).text
-            text, turns, _ = self.render(_probe(4))
+            plain, prompted = self.render(_probe(1)).text, self.render(_probe(1), generation_prompt=True).text
+            text, turns, tagged = self.render(_probe(4))
         except BadRecord as error:
+            if self._has_tags:  # it may only insist on a system message
+                return
             raise LmshardError(f"On a plain question and answer, {error.detail}.") from None
-        prompt = prompted[len(os.path.commonprefix([plain, prompted])) :]
+        if self._has_tags:
+            if not any(_PROBE[3] in text[start:end] for start, end in tagged):
+                raise LmshardError(f"This chat template does not write a plain answer inside its tags. {_TAGS}.")
+            return
+        prompt = prompted[len(_shared_start(plain, prompted)) :]
+        tokens = [token for token in added_tokens if token.strip()]
         for place in (1, 3):
             start, end = turns.get(place, (0, 0))
             before, found, after = text[start:end].partition(_PROBE[place])
-            if not found or any(other in before + after for other in _PROBE):
+            # Some templates end an answer with the next turn's header, which leaves the last answer without an end.
+            unended = place == 1 and not after.strip() and text.startswith(tuple(tokens), end)
+            if not found or unended or any(other in before + after for other in _PROBE):
                 raise LmshardError(
-                    f"Cannot tell where this chat template puts the assistant's turns. {_TAGS}, or pass --train-on all."
+                    f"Cannot tell where this chat template's assistant turns begin and end. {_TAGS}, or pass "
+                    "--train-on all."
                 )
             self._headers += _headers(prompt, before, text[:start])
-            ends = [after.index(token) + len(token) for token in added_tokens if token in after and token.strip()]
-            self._trailers.append(_trailer(after, ends))
+            self._trailers.append(_trailer(after, tokens))
         self._headers.sort(key=len, reverse=True)
         self._trailers.sort(key=len, reverse=True)
 
@@ -189,12 +195,22 @@ def _headers(prompt: str, before: str, earlier: str) -> list[str]:
         return [""]
     for form in (prompt, prompt.lstrip()):
         # A prompt may go on to open a reasoning block, which a turn without reasoning lacks or closes.
-        shared = re.sub(r"<[^<>]*$", "", os.path.commonprefix([form, before]))
-        if shared.strip() and (shared in (form, before) or form[len(shared) :].lstrip().startswith("<")):
+        shared = _shared_start(form, before)
+        if shared.strip() and (shared == before or form[len(shared) :].lstrip()[:1] in ("", "<")):
             return [form, shared]
     raise LmshardError(f"This chat template's generation prompt does not open its assistant turns. {_TAGS}.")
 
 
-def _trailer(after: str, token_ends: list[int]) -> str:
+def _shared_start(one: str, other: str) -> str:
+    """The common prefix, short of a tag that it would cut in two."""
+    shared = os.path.commonprefix([one, other])
+    return shared if shared in (one, other) else re.sub(r"<[^<>]*$", "", shared)
+
+
+def _trailer(after: str, tokens: list[str]) -> str:
     """What follows the token that ends a turn."""
-    return after[min(token_ends) :] if token_ends else after[len(after.rstrip()) :] if after.strip() else ""
+    ends = [after.index(token) + len(token) for token in tokens if token in after]
+    if not ends:
+        return after[len(after.rstrip()) :] if after.strip() else ""
+    opens_next_turn = re.search("user|human|inst", after, re.IGNORECASE)
+    return after[min(ends) if opens_next_turn else max(ends) :]

@@ -35,10 +35,20 @@ codecs.register_error("lmshard.invalid", lambda error: ("\udcff", error.end))
 def peek(chunks: Chunks, size: int = HEAD_BYTES) -> tuple[bytes, Chunks]:
     """At least `size` bytes, if there are so many, and the whole stream still."""
     seen, count = [], 0
-    while count < size and (chunk := next(chunks, None)) is not None:
-        seen.append(chunk)
-        count += len(chunk)
+    try:
+        while count < size and (chunk := next(chunks, None)) is not None:
+            seen.append(chunk)
+            count += len(chunk)
+    except BrokenFile as error:
+        if not count:
+            raise
+        chunks = _failing(error)  # in its turn, when the line that it falls on is known
     return b"".join(seen), itertools.chain(seen, chunks)
+
+
+def _failing(error: BrokenFile) -> Chunks:
+    yield from ()
+    raise error
 
 
 def _zlib_output(frame: Any, data: bytes) -> Chunks:

@@ -11,7 +11,16 @@ import msgspec
 from lmshard.format.events import BadRecord, Event
 from lmshard.sources import fields
 from lmshard.sources.decoding import HEAD_BYTES, Chunks
-from lmshard.sources.model import BATCH_BYTES, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LARGE, Batch, Reading
+from lmshard.sources.model import (
+    BATCH_BYTES,
+    MAX_RECORD_BYTES,
+    NOT_UTF8,
+    TOO_DEEP,
+    TOO_LARGE,
+    Batch,
+    BrokenFile,
+    Reading,
+)
 
 OVERLONG = b"\xff overlong\n"  # stands in for a line that was not kept
 _PARSE_ERRORS = (ValueError, RecursionError)
@@ -23,7 +32,14 @@ def line_batches(chunks: Chunks, skip_first: bool = False, within: int | None = 
     partial: list[bytes] = []
     size = partial_size = position = 0
     dropping = skip_first
-    for chunk in chunks:
+    while True:
+        try:
+            chunk = next(chunks)
+        except StopIteration:
+            break
+        except BrokenFile:
+            yield from [lines] * bool(lines)  # so that the fault is placed at its line
+            raise
         finished = False
         if within is not None and position + len(chunk) >= within:
             end = chunk.find(b"\n", max(0, within - 1 - position))

@@ -4,6 +4,7 @@ import functools
 import io
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -84,15 +85,15 @@ class _Pipe:
 
     def __init__(self, name: str) -> None:
         self._file = sys.stdin.buffer if name == "-" else open(name, "rb")  # noqa: SIM115 (read until the process ends)
-        self._seen: list[bytes] = []
+        self._seen = tempfile.SpooledTemporaryFile(8 << 20)  # noqa: SIM115
 
     def chunks(self, keep: bool) -> Iterator[bytes]:
-        yield from self._seen
-        if not keep:
-            self._seen = []
+        self._seen.seek(0)
+        while chunk := self._seen.read(CHUNK):
+            yield chunk
         while chunk := self._file.read(CHUNK):
             if keep:
-                self._seen.append(chunk)
+                self._seen.write(chunk)
             yield chunk
 
 

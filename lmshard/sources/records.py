@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from lmshard.sources import decoding, sniff
+from lmshard.sources import decoding, names, sniff
 from lmshard.sources.delimited import read_delimited
 from lmshard.sources.fields import select_all
 from lmshard.sources.json_array import read_json
@@ -49,6 +49,8 @@ class Records:
     def _batches(self) -> Iterator[Batch]:
         item, unit, reading = self._item, self._unit, self._reading
         head, chunks = decoding.peek(self._raw.chunks(), 16)
+        if not head and names.is_compressed(item.name):
+            raise BrokenFile("the file is empty, which no compressed file is. Fetch it again, or remove it")
         stored_as_is = item.seekable and not decoding.compression(head)
         if unit.start and not stored_as_is:
             return

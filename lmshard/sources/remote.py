@@ -19,7 +19,7 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.25, 300.0
 _TIMEOUT = (15, 120)
 _CHUNK = 1 << 16
 # Requests grow, so that a run which stops early has fetched little and a long one makes few.
-_FIRST_REQUEST, _LARGEST_REQUEST = 1 << 20, 32 << 20
+_FIRST_REQUEST, _LARGEST_REQUEST = 1 << 16, 32 << 20
 _REFUSALS = {
     401: "Give credentials (for the hub, set HF_TOKEN or run `hf auth login`)",
     403: "Check that you have access (a gated dataset's terms must be accepted) and that a signed URL is still valid",

@@ -6,6 +6,7 @@ from lmshard.sources.model import Input, Unit
 from lmshard.sources.names import is_compressed, suggested_format
 
 _SMALLEST, _LARGEST = 1 << 18, 128 << 20
+_SMALLEST_REMOTE = 16 << 20  # each unit fetches its file's head or footer again
 _UNITS_A_WORKER = 16
 _MOST_UNITS = 200_000
 _MOST_FILES = 256
@@ -35,7 +36,7 @@ def plan_units(inputs: Sequence[Input], size: int, cuts: int = 1) -> Iterator[tu
             group.append(item)
             group_size += item.size or 0
         elif item.size and item.seekable and _may_divide(item):
-            count = -(-item.size // size)
+            count = -(-item.size // (max(size, _SMALLEST_REMOTE) if item.is_remote else size))
             for share in range(count):
                 start, stop = item.size * share // count, item.size * (share + 1) // count
                 yield number, Unit([item], start, stop, 1 if item.is_remote else cuts)

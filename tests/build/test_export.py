@@ -1,0 +1,109 @@
+"""Exports, read back by the trainers' own code wherever it installs."""
+
+import numpy as np
+import pytest
+
+from tests import vocabularies
+from tests.support import ids, pack, rows, run, write
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(params=["uint16", "uint32"])
+def data(request, dataset, tokenize, tmp_path, tiny, corpus):
+    if request.param == "uint16":
+        return dataset
+    wide = vocabularies.edited(
+        tiny, tmp_path / "wide.json", lambda t: t.add_special_tokens([f"<{n}>" for n in range(66_000)])
+    )
+    return tokenize(
+        corpus, "--tokenizer", wide, "--eos-token", "<65999>", "--shard-tokens", "20k", "--engine", "reference"
+    )
+
+
+def export(data, tmp_path, form, *flags, code=0):
+    result = run("export", data.path, "-o", tmp_path / form, "--format", form, *flags, code=code)
+    return result.stderr if code else tmp_path / form
+
+
+def test_megatron(data, tmp_path):
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    out = export(data, tmp_path, "megatron")
+    for split in ("train", "val"):
+        theirs = IndexedDataset(str(out / split))
+        assert [theirs[n].tolist() for n in range(len(theirs))] == ids(data, split)
+        assert theirs.document_indices.tolist() == list(range(len(theirs) + 1))
+
+
+def test_datatrove(data, tmp_path):
+    from datatrove.utils.dataset import DatatroveFolderDataset
+
+    out, size = export(data, tmp_path, "datatrove"), data.dtype.itemsize
+    theirs = DatatroveFolderDataset(str(out), 99, "val_*.ds", token_size=size, return_positions=True)
+    windows = [theirs[n] for n in range(len(theirs))]
+    assert (
+        np.concatenate([window["input_ids"] for window in windows]).tolist()
+        == data.tokens("val")[: 100 * len(windows)].tolist()
+    )
+    starts = set(np.cumsum([len(tokens) for tokens in ids(data, "val")])) | set(range(0, 10**5, 100))
+    assert np.flatnonzero(np.concatenate([window["positions"] for window in windows]) == 0).tolist() == sorted(
+        n for n in starts if n < 100 * len(windows)
+    )
+    assert (out / "val_000000.ds.metadata").read_text().split("\n")[:2] == [
+        f"{data.manifest['tokenizer']['name']}|{size}",
+        str(len(data.tokens("val"))),
+    ]
+
+
+def test_olmo(data, tmp_path):
+    from olmo_core.data.utils import iter_document_indices, load_array_slice
+
+    paths = sorted(export(data, tmp_path, "olmo").glob("train_*.npy"))
+    spans = [(path, *span) for path in paths for span in iter_document_indices(path, use_array_if_local=False)]
+    assert [load_array_slice(*span, data.dtype.type).tolist() for span in spans] == ids(data)
+
+
+def test_llmc_by_its_layout(data, tmp_path):
+    if data.dtype != "uint16":
+        assert "uint16" in export(data, tmp_path, "llmc", code=1)
+        assert not list(tmp_path.glob("*llmc*"))
+        return
+    for split in ("train", "val"):
+        found = []
+        for path in sorted(export(data, tmp_path, "llmc", "--overwrite").glob(f"{split}_*.bin")):
+            found += (tokens := np.fromfile(path, "<u2", offset=1024)).tolist()
+            assert np.fromfile(path, "<i4", 256).tolist() == [20240520, 1, len(tokens)] + [0] * 253
+        assert found == data.tokens(split)[:].tolist()
+
+
+@pytest.mark.parametrize("kind", ["text", "chat", "packed", "choice"])
+def test_parquet(dataset, chat_dataset, choice_dataset, tmp_path, kind):
+    import datasets
+
+    data = {"text": dataset, "choice": choice_dataset}.get(kind, chat_dataset)
+    data = pack(data, tmp_path / "p", "--seq-len", 900) if kind == "packed" else data
+    out = export(data, tmp_path, "parquet")
+    for split in data.splits:
+        table = datasets.Dataset.from_parquet(
+            str(out / f"{split}-*.parquet"), cache_dir=str(tmp_path / "cache")
+        ).to_dict()
+        if kind == "packed":
+            assert [sum(lengths) for lengths in table["seq_lengths"]] == list(map(len, table["input_ids"]))
+            assert [row for some in table["row"] for row in some] == rows(data, split)
+            assert [t for row in table["input_ids"] for t in row] == [t for piece in ids(data, split) for t in piece]
+        else:
+            assert (table["input_ids"], table["row"]) == (ids(data, split), rows(data, split))
+        if kind != "text":
+            assert [m for row in table["loss_mask"] for m in row] == [
+                m for d in data.documents(split) for m in d.loss_mask
+            ]
+
+
+def test_refusals(dataset, chat_dataset, tmp_path):
+    assert "no loss masks" in export(chat_dataset, tmp_path, "megatron", code=1)
+    assert "packed rows" in export(pack(dataset, tmp_path / "p", "--seq-len", 64), tmp_path, "olmo", code=1)
+    notes = write(export(dataset, tmp_path, "llmc") / "notes.txt", "mine")
+    assert "notes.txt" in export(dataset, tmp_path, "llmc", "--overwrite", code=1)
+    notes.unlink()
+    assert "--overwrite" in export(dataset, tmp_path, "llmc", code=1)

@@ -1,0 +1,110 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import lmshard
+from lmshard import LmshardError, Loader
+from lmshard.read import stream
+from tests.support import decoded, write_bare
+
+
+@pytest.fixture
+def copy(dataset, tmp_path):
+    return shutil.copytree(dataset.path, tmp_path / "copy")
+
+
+def test_documents_know_their_source(dataset, corpus, texts):
+    for split in ("train", "val"):
+        assert decoded(dataset, split) == [texts[document.row - 1] for document in dataset.documents(split)]
+    documents = dataset.documents("train")
+    assert (documents[-1].source, documents[-1].row) == (str(corpus), documents[len(documents) - 1 :][0].row)
+    assert documents[np.int64(7)].loss_mask.all()
+
+
+def test_the_shards_folder_is_a_dataset_too(dataset):
+    whole, bare = (next(Loader(path, 64, 8)) for path in (dataset.path, dataset.path / "shards"))
+    assert (whole["input_ids"] == bare["input_ids"]).all()
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32", "int64", ">u2"])
+def test_bare_shards_are_ordered_by_number(tmp_path, dtype):
+    folder = write_bare(tmp_path, np.arange(120, dtype=dtype).reshape(12, 10), first=1)
+    data = lmshard.open(folder)
+    assert (data.splits, data.tokens()[:].tolist()) == (["train"], list(range(120)))
+    assert next(Loader(folder, 119))["targets"].tolist() == [list(range(1, 120))]
+    with pytest.raises(LmshardError, match="no val split"):
+        Loader(folder, 8, split="val")
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("damage", ["missing", "short", "wider", "same size"])
+def test_a_damaged_shard_is_named_and_never_served(copy, damage, bare):
+    (shard,) = copy.glob("shards/*_i_000002_*")
+    if damage == "missing":
+        shard.unlink()
+    elif damage == "short":
+        os.truncate(shard, shard.stat().st_size - 2)
+    else:
+        np.save(shard, np.load(shard).astype("uint32" if damage == "wider" else "float16"))
+    with pytest.raises(LmshardError, match="_i_000002_"):
+        list(Loader(copy / "shards" if bare else copy, 64, 64, epochs=1))
+
+
+def test_a_step_that_failed_is_served_once_the_shard_is_back(copy):
+    loader, expected = Loader(copy, 64, 500), next(Loader(copy, 64, 500))
+    (copy / "shards").rename(copy / "away")
+    with pytest.raises(LmshardError, match="missing"):
+        next(loader)
+    (copy / "away").rename(copy / "shards")
+    assert (next(loader)["input_ids"] == expected["input_ids"]).all()
+
+
+def test_unfinished_and_newer_datasets_are_refused(copy):
+    manifest = json.loads((copy / "manifest.json").read_text())
+    (copy / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
+    with pytest.raises(LmshardError, match="format version 2"):
+        lmshard.open(copy)
+    (copy / "manifest.json").unlink()
+    with pytest.raises(LmshardError, match="no finished dataset"):
+        lmshard.open(copy)
+    (copy / "lmshard-work").mkdir()
+    with pytest.raises(LmshardError, match="unfinished"):
+        lmshard.open(copy)
+
+
+def test_tokens_beyond_two_to_the_32(tmp_path):
+    size = 3 * 10**9
+    for number in (1, 2, 3):
+        shard = np.lib.format.open_memmap(tmp_path / f"s_i_{number}_t_{size}.npy", "w+", "uint16", (size,))
+        shard[:4], shard[-4:] = 10 * number + np.arange(4), 100 * number + np.arange(4)
+        del shard
+    loader = Loader(tmp_path, 7, shuffle=False)
+    loader.seek(2 * size // 7)
+    assert next(loader)["input_ids"].tolist() == [[203, 30, 31, 32, 33, 0, 0]]
+
+
+def test_many_shards_under_a_low_limit_of_open_files(tmp_path):
+    write_bare(tmp_path, np.arange(30_000, dtype="uint16").reshape(300, 100), first=1)
+    program = """
+import resource, sys, lmshard
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+print(sum(int(batch["targets"].sum()) for batch in lmshard.Loader(sys.argv[1], 131, 1, epochs=1)))
+print(sorted({name.split(".")[0] for name in sys.modules if name[0] != "_"} - sys.stdlib_module_names - {"sitecustomize"}))
+"""
+    total, imported = subprocess.check_output([sys.executable, "-I", "-c", program, tmp_path], text=True).splitlines()
+    assert int(total) == sum(range(29_999 // 131 * 131 + 1))
+    assert not {"torch", "tokenizers", "msgspec", "click", "xxhash", "pyarrow", "transformers"} & set(eval(imported))
+
+
+def test_maps_are_let_go_past_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "_MAX_MAPS", 3)
+    tokens = lmshard.open(write_bare(tmp_path, np.arange(200).reshape(20, 10), first=1)).tokens()
+    held = tokens[:5]
+    assert (tokens[:].tolist(), held.tolist()) == (list(range(200)), [0, 1, 2, 3, 4])
+    with open("/proc/self/maps") as maps:
+        assert maps.read().count(str(tmp_path)) == 4

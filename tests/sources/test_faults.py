@@ -1,0 +1,131 @@
+"""Bad input is named, and never gives a short dataset."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+
+from lmshard.sources import jsonl as jsonl_reader
+from tests.sources.test_forms import columnar
+from tests.support import decoded, jsonl, library_texts, rows, run, write, write_jsonl
+
+GOOD = jsonl(library_texts(300))
+CODECS = {
+    "gz": gzip.compress,
+    "zst": zstandard.ZstdCompressor(write_checksum=True).compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+}
+SKIP = ("--on-error", "skip", "--max-errors", "100%")
+
+
+@pytest.mark.parametrize("damage", ["last bytes", "second half", "second stream", "flipped"])
+@pytest.mark.parametrize("codec", CODECS)
+def test_damaged_compression(tokenize, tmp_path, codec, damage):
+    whole = CODECS[codec](GOOD)
+    data = {
+        "last bytes": whole[:-3],
+        "second half": whole[: len(whole) // 2],
+        "second stream": whole + b"?" + whole[1:],
+        "flipped": whole[:-30] + bytes([whole[-30] ^ 1]) + whole[-29:],
+    }[damage]
+    error = tokenize.error(write(tmp_path / f"a.jsonl.{codec}", data), *SKIP)
+    assert f"a.jsonl.{codec}" in error
+    assert "Fetch the file again" in error
+
+
+def invalid_parquet():
+    sink = io.BytesIO()
+    pq.write_table(pa.table({"text": pa.array([b"ok", b"\xff"]).view(pa.string())}), sink)
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("a.parquet", columnar(pq.ParquetWriter)[:-20], ["cut short"]),
+        ("a.parquet", b"", ["not a whole parquet"]),
+        ("a.arrow", columnar(pa.ipc.new_stream)[:-8], ["cut short"]),
+        ("a.arrow", columnar(pa.ipc.new_stream)[:-30], ["cut short"]),
+        ("a.arrow", columnar(pa.ipc.new_file)[:-9], ["cut short"]),
+        ("a.jsonl.gz", b"", ["empty"]),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", ["git lfs pull"]),
+        ("a.jsonl.gz", b"<!DOCTYPE html>\n<html><body>Sign in</body></html>", ["line 1", "HTML"]),
+        ("a.txt", b"<html><head><title>404 Not Found</title></head></html>", ["HTML"]),
+        ("a.jsonl", b"PK\x03\x04\0\0\0", ["archive"]),
+        ("a.jsonl", '{"text": "a"}\n'.encode("utf-16-le"), ["--encoding utf-16-le"]),
+        ("a.jsonl", GOOD + b'{"text": "caf\xe9"}\n', ["line 301", "--encoding", "--on-error skip"]),
+        ("a.json", b'[{"text": "a"},\n{"text": "caf\xe9"}]', ["line 2", "--encoding"]),
+        ("a.csv", b'text\n"a\nb"\ncaf\xe9\n', ["line 4", "--encoding"]),
+        ("a.txt", b"a\nb\ncaf\xe9", ["line 3", "--encoding"]),
+        ("a.parquet", invalid_parquet(), ["row 2", "UTF-8"]),
+        ("a.jsonl", GOOD + b'\n{"text": "cut', ["line 302", "not valid JSON"]),
+        ("a.jsonl", b'{"text": "a"}{"text": "b"}\n\n', ["line 1", "not valid JSON"]),
+        ("a.json", b'[{"text": "a"},\n {"text": "b"}', ["line 2", "cut short"]),
+        ("a.json", b'[{"text": "a"},\n\n {"text": b}, {"text": "long enough to go on"}]', ["line 3", "broken"]),
+        ("a.jsonl", GOOD + b'{"text": 5}\n', ["line 301", "a number"]),
+        ("a.jsonl", GOOD + b"[1]\n", ["line 301", "not an object"]),
+        ("a.jsonl", b'{"body": "a", "meta": {"id": 1}}\n', ["body, meta.id", "--text-field"]),
+        ("a.jsonl", b'{"Text": "a", "TEXT": "b"}\n', ["Text, TEXT"]),
+        ("a.parquet", columnar(pq.ParquetWriter, name="body"), ["id, body"]),
+        ("a.csv", b"id,body\n1,a\n", ["id, body"]),
+        ("a.csv", b"id,text\n1,a, b\n", ["line 2", "3 cells"]),
+        ("a.csv", b'id,text\n1,"open\n2,b\n', ["line 2", "quoting"]),
+        ("a.jsonl", GOOD + b'{"text": "a", "n": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", ["line 301", "nested"]),
+        ("a.json", b'[{"text": ' + b"[" * 100_000, ["nested"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_one_bad_file_among_good_ones(tokenize, tmp_path, name, data, expected):
+    error = tokenize.error(write(tmp_path / "good.jsonl", GOOD), write(tmp_path / name, data))
+    assert str(tmp_path / name) in error
+    assert [words for words in expected if words not in error] == []
+
+
+def test_the_line_is_right_deep_in_a_divided_file(tokenize, tmp_path):
+    error = tokenize.error(write(tmp_path / "a.jsonl", GOOD * 20 + b"broken\n" + GOOD * 5 + b"also\n"))
+    assert "a.jsonl, line 6001:" in error
+
+
+def test_a_record_past_the_size_limit(tokenize, tmp_path, monkeypatch):
+    monkeypatch.setattr(jsonl_reader, "MAX_RECORD_BYTES", 200_000)
+    path = write_jsonl(tmp_path / "a.jsonl", ["a", "x" * 900_000, "b"])
+    assert "line 2: the record is larger than the limit" in tokenize.error(path)
+    assert rows(tokenize(path, *SKIP, "--val-tokens", 0)) == [1, 3]
+
+
+def test_what_is_repaired_or_skipped_is_counted(tokenize, tmp_path):
+    lines = rb'{"text": "a\ud800b \ud83d\ude00"}|{"text": ""}|{"text": " \n"}|{"text": null}|{"content": "x"}|{"text": "c", "n": "\udc00"}'
+    array = b"[" + lines.replace(b"|", b",") + b"]"
+    for path in (write(tmp_path / "a.jsonl", lines.replace(b"|", b"\n")), write(tmp_path / "a.json", array)):
+        data = tokenize(path, "--val-tokens", 0)
+        assert (decoded(data), rows(data)) == (["a\ufffdb 😀", "c"], [1, 6])
+        accounting = data.manifest["accounting"]
+        assert (accounting["records"], accounting["notes"]) == (6, {"lone_surrogate": 1})
+        assert accounting["skipped"] == {"blank": 2, "null": 1, "missing_field": 1}
+        assert "1 record that lacked the field" in tokenize.result.stderr
+
+
+def test_skipping_lists_each_bad_record(tokenize, tmp_path):
+    path = write(tmp_path / "a.jsonl", b"{broken\n" + GOOD * 10 + b'{"text": 1}\n{"text": "\xff"}\n' + GOOD)
+    out = tmp_path / "out"
+    assert "line 1" in tokenize.error(path, out=out)
+    assert "3 of 3,303 records are bad" in tokenize.error(path, "--on-error", "skip", "--max-errors", "0.05%", out=out)
+    data = tokenize(path, "--on-error", "skip", "--val-tokens", 0, out=out)
+    assert decoded(data) == library_texts(300) * 11
+    listed = [json.loads(line) for line in (out / "bad_records.jsonl").read_text().splitlines()]
+    expected = [(str(path), 1, "broken_json"), (str(path), 3002, "not_text"), (str(path), 3003, "invalid_utf8")]
+    assert [(entry["file"], entry["line"], entry["reason"]) for entry in listed] == expected
+    assert data.manifest["accounting"]["skipped"] == {"broken_json": 1, "invalid_utf8": 1, "not_text": 1}
+    run("verify", out)
+
+
+def test_no_documents_at_all(tokenize, tmp_path):
+    assert "2 blank" in tokenize.error(write_jsonl(tmp_path / "a.jsonl", ["", " "]))
+    assert "No documents" in tokenize.error(write(tmp_path / "empty.jsonl", ""))

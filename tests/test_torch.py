@@ -1,0 +1,111 @@
+import pickle
+import shutil
+import threading
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import lmshard
+import lmshard.torch
+from tests.support import counting
+
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("prefetch", [0, 1, 4])
+def test_tensors_and_state_follow_the_numpy_loader(dataset, chat_dataset, device, prefetch):
+    data, options = (
+        {dataset.path: 2, chat_dataset.path: 1},
+        {"fields": ("input_ids", "targets", "text"), "max_samples": 120},
+    )
+    plain, loader = (
+        lmshard.Loader(data, 32, 4, **options),
+        lmshard.torch.Loader(data, 32, 4, device=device, prefetch=prefetch, **options),
+    )
+    for step in range(20):
+        if step == 12:
+            for each in (plain, loader):
+                each.set_weights(dict(zip(data, [1, 9])))
+        shape = (2, 8) if 5 <= step < 9 else ()
+        expected, batch = plain.next_batch(*shape), loader.next_batch(*shape)
+        assert (batch["input_ids"].device.type, batch["input_ids"].dtype) == (device, torch.int64)
+        assert (batch["targets"].tolist(), batch["text"]) == (expected["targets"].tolist(), expected["text"].tolist())
+        assert loader.state_dict() == plain.state_dict()
+    copy = pickle.loads(pickle.dumps(loader))
+    assert (
+        [batch["text"] for batch in loader]
+        == [batch["text"] for batch in copy]
+        == [batch["text"].tolist() for batch in plain]
+    )
+
+
+def test_leaving_a_loop_leaks_no_thread(dataset):
+    before, loader = threading.enumerate(), lmshard.torch.Loader(dataset, 32, 4)
+    for step, _ in enumerate(loader):
+        if step == 5:
+            break
+    assert (threading.enumerate(), loader.position) == (before, 24)
+
+
+def test_an_error_in_the_background_reaches_the_caller_at_its_step(tmp_path):
+    data = counting(tmp_path / "a", 3000)
+    loader, steps = lmshard.torch.Loader(data, 10, shuffle=False), 0
+    shutil.move(next((tmp_path / "a").glob("*_i_2_*")), tmp_path)
+    with pytest.raises(lmshard.LmshardError, match="_i_2_"):
+        for _ in loader:
+            steps += 1
+    assert steps == loader.position == 99
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_distributed_checkpoint(dataset, chat_dataset, tmp_path):
+    data = {dataset.path: 2, chat_dataset.path: 1}
+    loader, resumed = (lmshard.torch.Loader(data, 32, 4) for _ in range(2))
+    loader.next_batch(3, 10)
+    loader.set_weights(dict(zip(data, [1, 9])))
+    dcp.save({"loader": loader}, checkpoint_id=tmp_path)
+    dcp.load({"loader": resumed}, checkpoint_id=tmp_path)
+    assert resumed.state_dict() == loader.state_dict()
+    assert torch.equal(next(resumed)["input_ids"], next(loader)["input_ids"])
+
+
+def test_the_dataset_is_unsplit_and_works_under_spawn(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    data = lmshard.torch.Dataset(counting(tmp_path, 1001), seq_len=10)
+    batches = DataLoader(data, batch_size=8, num_workers=2, multiprocessing_context="spawn")
+    assert torch.cat([batch["targets"] for batch in batches]).flatten().tolist() == list(range(1, 1001))
+    assert data[-1]["input_ids"][0] == 990
+    with pytest.raises(IndexError):
+        data[100]
+
+
+def test_stateful_dataloader(tmp_path):
+    data = lmshard.torch.Dataset(counting(tmp_path, 1001), seq_len=10, shuffle=True)
+    first, second = (StatefulDataLoader(data, batch_size=8, num_workers=1) for _ in range(2))
+    batches = iter(first)
+    head = [next(batches)["input_ids"] for _ in range(3)]
+    second.load_state_dict(first.state_dict())
+    starts = torch.cat([*head, *(batch["input_ids"] for batch in second)])[:, 0].tolist()
+    assert sorted(starts) == list(range(0, 1000, 10)) != starts
+
+
+def test_hugging_face_trainer(dataset, tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    train, val = (
+        lmshard.torch.Dataset(dataset.path, 32, split=split, fields=("input_ids", "labels"))
+        for split in ("train", "val")
+    )
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=700, n_positions=32, n_embd=32, n_layer=1, n_head=2))
+    arguments = TrainingArguments(
+        tmp_path, max_steps=30, learning_rate=1e-2, report_to=[], save_strategy="no", use_cpu=True
+    )
+    trainer = Trainer(model, arguments, train_dataset=train, eval_dataset=val)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before - 0.5
