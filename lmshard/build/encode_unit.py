@@ -149,6 +149,7 @@ class _PartWriter(ExitStack):
         super().__init__()
         self._task, self._summaries = task, summaries
         self._file: BinaryIO | None = None
+        self._columns = task.store.columns
         self.tokens = self._documents = self._tokens_past_skip = 0
 
     @property
@@ -163,7 +164,7 @@ class _PartWriter(ExitStack):
             self._begin()
         assert self._file
         self._file.write(encoded.tokens.data)
-        entries = np.zeros(len(encoded.rows), task.store.columns)
+        entries = np.zeros(len(encoded.rows), self._columns)
         for name, column in {
             "end": encoded.lengths,
             "file": file,

@@ -34,7 +34,7 @@ def estimate(plan: Plan, run: RunOptions) -> dict[str, Any]:
     ends = np.cumsum([item.size or 0 for item in inputs])
     total, rates, bad, seen = int(ends[-1]), [], 0, {}
 
-    def sample(item: Input, start: int) -> tuple[float, ...] | None:
+    def sample(item: Input, start: int, wanted: int) -> tuple[float, ...] | None:
         """Tokens, documents and seconds for each stored byte from `start` on."""
         nonlocal bad
         records = Records(item, Unit([item], start, item.size), plan.reading)
@@ -44,7 +44,7 @@ def estimate(plan: Plan, run: RunOptions) -> dict[str, Any]:
             encoded = encoder.encode(batch.rows, batch.values, engine)
             tokens, documents = tokens + len(encoded.tokens), documents + len(encoded.rows)
             bad += sum(is_bad(event.reason) for event in batch.events + encoded.events)
-            if records.bytes_read >= _SAMPLE_BYTES // 2:
+            if records.bytes_read >= wanted:
                 break
         size = records.bytes_read
         return (
@@ -61,9 +61,9 @@ def estimate(plan: Plan, run: RunOptions) -> dict[str, Any]:
         item = inputs[file]
         try:
             start = position - int(ends[file]) + (item.size or 0)
-            rate = sample(item, start) if start and (item.size or 0) > _SAMPLE_BYTES else None
+            rate = sample(item, start, _SAMPLE_BYTES) if start and (item.size or 0) > _SAMPLE_BYTES else None
             if rate is None and file not in seen:
-                seen[file] = sample(item, 0)
+                seen[file] = sample(item, 0, _SAMPLE_BYTES * max(1, min(4, _SAMPLES // len(inputs))))
         except BrokenFile as error:
             raise LmshardError(f"{item.name}: {error}.") from None
         except Mismatch:

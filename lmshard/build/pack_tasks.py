@@ -21,6 +21,7 @@ from lmshard.read.dataset import Dataset, Split
 from lmshard.read.order import derive_key
 from lmshard.read.stream import Stream
 
+_COPY_PIECES = 1 << 16
 _INDEX = layout.index_dtype("text", packed=True)
 _PLAN = np.dtype([*_INDEX.descr, ("source", "<i8")])  # where the piece begins in the dataset's stream
 
@@ -101,35 +102,37 @@ class WriteRows(Struct, frozen=True):
     pad_id: int
 
     def run(self, report: Report) -> Written:
-        split, size, plans = self.source.open(), self.rows * self.seq_len, []
+        split, size = self.source.open(), self.rows * self.seq_len
+        plans = []
         for name, pieces, base in self.groups:
             plan = map_array(Path(self.folder, PARTS, name), _PLAN, pieces)
-            plan = plan[slice(*plan["start"].searchsorted([-base, size - base]))].copy()
-            plan["start"] += base
-            plan["end"] += base
-            plans.append(plan)
-        plan = np.concatenate(plans)
-        index = np.empty(len(plan), _INDEX)
+            plans.append((plan[slice(*plan["start"].searchsorted([-base, size - base]))], base))
+        index = np.empty(sum(len(plan) for plan, _ in plans), _INDEX)
         for column in _INDEX.names or ():
-            index[column] = plan[column]
-
-        # Each piece is followed by the padding up to the next, which comes from an array of its own.
-        edges = np.array(split.tokens.edges)
-        shards = edges.searchsorted(plan["source"], "right") - 1
-        used, which = np.unique(shards, return_inverse=True)
-        starts = plan["source"] - edges[shards]
-        gaps = np.append(plan["start"][1:], size) - plan["end"]
-        ranges = np.stack(
-            [which, starts, starts + plan["end"] - plan["start"], np.full(len(plan), len(used)), 0 * gaps, gaps], axis=1
-        ).reshape(-1, 3)
-        ranges = ranges[ranges[:, 2] > ranges[:, 1]]
+            index[column] = np.concatenate([plan[column] + base * (column in ("start", "end")) for plan, base in plans])
+        sources = np.concatenate([plan["source"] for plan, _ in plans])
+        gaps = np.append(index["start"][1:], size) - index["end"]
 
         def copy(stream: Stream, padding: int) -> Iterator[Array]:
-            arrays = [*map(stream.file, used.tolist()), np.full(self.seq_len, padding, stream.dtype)]
-            return copy_ranges(arrays, *ranges.T)
+            for at in range(0, len(index), _COPY_PIECES):
+                some = slice(at, at + _COPY_PIECES)
+                lengths = index["end"][some] - index["start"][some]
+                yield from _padded(stream, sources[some], lengths, gaps[some], padding)
 
         masks = None if split.mask is None else copy(split.mask, 0)
         dtype, shape = split.tokens.dtype.name, (self.rows, self.seq_len)
         written = write_shard(self.folder, self.key, dtype, shape, copy(split.tokens, self.pad_id), index, masks)
         report(0, size)
         return written
+
+
+def _padded(stream: Stream, starts: Array, lengths: Array, gaps: Array, padding: int) -> Iterator[Array]:
+    """Each piece of the stream, followed by its gap, which is copied from an array of padding."""
+    edges = np.array(stream.edges)
+    shards = edges.searchsorted(starts, "right") - 1
+    used, which = np.unique(shards, return_inverse=True)
+    arrays = [*map(stream.file, used.tolist()), np.full(gaps.max(), padding, stream.dtype)]
+    starts = starts - edges[shards]
+    columns = [which, starts, starts + lengths, np.full(len(gaps), len(used)), 0 * gaps, gaps]
+    ranges = np.stack(columns, axis=1).reshape(-1, 3)
+    return copy_ranges(arrays, *ranges[ranges[:, 2] > ranges[:, 1]].T)

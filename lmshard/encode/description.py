@@ -68,15 +68,24 @@ def describe(text: str, config: dict[str, Any], guess_roles: bool = True) -> Des
     templates = config.get("chat_template") or {}
     if isinstance(templates, list):
         templates = {entry["name"]: entry["template"] for entry in templates}
+    source = json.loads(text)
     return Description(
-        text=text,
-        fingerprint=_fingerprint(json.loads(text)),
+        text=_compact(source),
+        fingerprint=_fingerprint(source),
         vocab_size=max([*vocab.values(), *added.values()]) + 1,
         special_tokens=roles,
         known_ids=added | {token: vocab[token] for token in roles.values()},
         prefix=prefix,
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
     )
+
+
+def _compact(tokenizer: dict[str, Any]) -> str:
+    """With merges written as "a b" where they can be, which both engines load in less time and half the memory."""
+    merges = [" ".join(pair) for pair in tokenizer["model"].get("merges", ())]
+    if merges and all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in merges):
+        tokenizer = tokenizer | {"model": tokenizer["model"] | {"merges": merges}}
+    return json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
 
 
 def _fingerprint(tokenizer: dict[str, Any]) -> str:

@@ -67,17 +67,14 @@ def row_array(rows: Sequence[int]) -> Array:
 
 def frame(ids: Array, lengths: Array, dtype: str, bos_id: int | None, eos_id: int | None) -> tuple[Array, Array]:
     """Narrow the ids to `dtype`, and put BOS and EOS round each document."""
-    if len(ids) and ids.max() > np.iinfo(dtype).max:  # astype would wrap silently
+    if dtype != ids.dtype and ids.max(initial=0) > np.iinfo(dtype).max:  # astype would wrap silently
         raise RuntimeError(f"token id {ids.max()} does not fit {dtype}")
-    extra = (bos_id is not None) + (eos_id is not None)
-    if not extra:
-        return ids.astype(dtype), lengths
-    lengths = lengths + extra
-    ends = np.cumsum(lengths)
-    tokens = np.empty(len(ids) + extra * len(lengths), dtype)
-    is_text = np.ones(len(tokens), bool)
-    for token, places in ((bos_id, ends - lengths), (eos_id, ends - 1)):
-        if token is not None:
-            tokens[places], is_text[places] = token, False
-    tokens[is_text] = ids.astype(dtype)
-    return tokens, lengths
+    ids = ids.astype(dtype, copy=False)
+    if (bos_id is None and eos_id is None) or not len(lengths):
+        return ids, lengths
+    bos, eos = (b"" if token is None else np.array(token, dtype).tobytes() for token in (bos_id, eos_id))
+    view, ends = ids.data, np.cumsum(lengths).tolist()
+    documents: list[Any] = [view[start:end] for start, end in zip([0, *ends], ends)]
+    # One join is several times faster than np.insert. Its first EOS and last BOS are cut off.
+    joined = np.frombuffer((eos + bos).join([b"", *documents, b""]), dtype)
+    return joined[bool(eos) : len(joined) - bool(bos)], lengths + bool(bos) + bool(eos)

@@ -21,6 +21,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _FAILED = ctypes.c_void_p(-1).value
 
 RESTORE = "Restore it from a copy, or build the dataset again."
@@ -42,6 +43,12 @@ def map_file(path: Path) -> Array:
     if address == _FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
     return np.asarray(_Map(address, size))
+
+
+def advise(array: Array, advice: int) -> None:
+    """Tell the kernel how a mapped array will be read."""
+    before = array.ctypes.data % mmap.PAGESIZE
+    _libc.madvise(array.ctypes.data - before, array.nbytes + before, advice)
 
 
 def read_header(path: Path) -> tuple[np.dtype[Any], tuple[int, ...], int]:

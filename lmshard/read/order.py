@@ -27,8 +27,7 @@ def scramble(numbers: Array, key: int) -> Array:
     x: Array = numbers.astype(np.uint64) * _GOLDEN + np.uint64(key)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    x ^= x >> np.uint64(31)
-    return x
+    return np.asarray(x ^ (x >> np.uint64(31)))
 
 
 def permute(positions: Array, size: int, key: int) -> Array:

@@ -88,6 +88,9 @@ class SampleSequence:
         self.epochs = None if epochs is None else whole_number("epochs", epochs)
         self.max_samples = None if max_samples is None else whole_number("max_samples", max_samples, 0)
         self.sources = [open_samples(dataset, split, self.seq_len, isolate) for dataset in datasets]
+        for stream in (stream for source in self.sources for stream in (source.split.tokens, source.split.mask)):
+            if stream is not None:
+                stream.scattered = self.shuffle is True
         self.size = sum(source.count for source in self.sources)
         self._names = [str(path) for path in paths]
         # The mixture sees sources in the order of their contents, so that neither paths nor their order matter.

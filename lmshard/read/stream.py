@@ -1,6 +1,7 @@
 """Many .npy files read as one long array."""
 
 import itertools
+import mmap
 import threading
 import weakref
 from bisect import bisect_right
@@ -12,11 +13,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lmshard.format.layout import Array
-from lmshard.format.mapping import map_array
+from lmshard.format.mapping import advise, map_array
 
 # For the whole process. Linux allows 65,530 maps, and page tables grow to 0.2% of the bytes mapped.
 _MAX_MAPS = 16_384
 _MAX_MAPPED_BYTES = 256 << 30
+_FAULT_BYTES = 48 << 10  # a longer row is worth a system call, to be fetched in one read and not page by page
 
 
 class Stream:
@@ -28,6 +30,7 @@ class Stream:
 
     def __init__(self, path_of: Callable[[int], Path], counts: Sequence[int], dtype: np.dtype[Any]) -> None:
         self.dtype = dtype
+        self.scattered = False  # set before reading: read-ahead would fetch megabytes for each window
         self.edges = list(itertools.accumulate(counts, initial=0))
         self._path_of = path_of
         self._arrays: dict[int, Array] = {}
@@ -60,20 +63,25 @@ class Stream:
 
     def gather(self, starts: Sequence[int], width: int) -> Array:
         """A read-only row of `width` items from each start, with zeros past the end of the stream."""
-        edges = self.edges
+        edges, arrays = self.edges, self._arrays
         pieces: list[Any] = []
         for start in starts:
             number = bisect_right(edges, start) - 1
             if start + width <= edges[number + 1]:
-                low = start - edges[number]
-                pieces.append(self.file(number)[low : low + width])
+                low, array = start - edges[number], arrays.get(number)
+                pieces.append((self._map(number) if array is None else array)[low : low + width])
             else:
                 pieces += self.views(start, start + width)
                 pieces.append(np.zeros(max(0, start + width - len(self)), self.dtype))
+        if self.scattered and width * self.dtype.itemsize > _FAULT_BYTES:
+            for piece in pieces:
+                advise(piece, mmap.MADV_WILLNEED)
         return np.frombuffer(b"".join(pieces), self.dtype).reshape(len(starts), width)
 
     def _map(self, number: int) -> Array:
         array = map_array(self._path_of(number), self.dtype, self.edges[number + 1] - self.edges[number])
+        if self.scattered:
+            advise(array, mmap.MADV_RANDOM)
         with Stream._lock:
             self._arrays[number] = array
             Stream._oldest_first.append((weakref.ref(self), number, array.nbytes))

@@ -1,4 +1,4 @@
-"""Parquet and Arrow. Only the wanted columns are read, a megabyte or so at a time."""
+"""Parquet and Arrow. Only the wanted columns are read, a batch at a time."""
 
 import io
 import itertools
@@ -20,9 +20,9 @@ _DICTIONARY_ROWS = 256  # the stored size of a column says little of its real si
 
 
 def read_columnar(
-    file: io.IOBase, form: str, unit: Unit, remote: bool, reading: Reading, advance: Callable[[int], None]
+    file: io.IOBase, form: str, unit: Unit, remote: bool, reading: Reading, advance: Callable[[float], None]
 ) -> Iterator[Batch]:
-    """`advance` is told how many of the file's bytes the batches so far stand for."""
+    """`advance` is told what share of the file each batch stands for."""
     with _explained(form):
         if form == "parquet":
             yield from _read_parquet(file, unit, remote, reading, advance)
@@ -48,8 +48,9 @@ def _explained(form: str) -> Iterator[None]:
 class _Columns:
     """The part of a schema that a reading wants."""
 
-    def __init__(self, schema: Any, reading: Reading) -> None:
-        self._reading, self._outline, self._row = reading, _outline(schema), 0
+    def __init__(self, schema: Any, reading: Reading, advance: Callable[[float], None]) -> None:
+        self._reading, self._outline, self._row, self._advance = reading, _outline(schema), 0, advance
+        self.row_share = 0.0  # of the file
         if reading.columns is None:
             chosen = fields.choose_field([self._outline], reading.text_fields)
             self.paths = [chosen[1]] if chosen else []
@@ -79,6 +80,7 @@ class _Columns:
 
     def _take_rows(self, count: int) -> range:
         self._row += count
+        self._advance(count * self.row_share)
         return range(self._row - count + 1, self._row + 1)
 
     def _to_python(self, data: Any) -> Batch:
@@ -117,22 +119,24 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _read_parquet(
-    file: io.IOBase, unit: Unit, remote: bool, reading: Reading, advance: Callable[[int], None]
+    file: io.IOBase, unit: Unit, remote: bool, reading: Reading, advance: Callable[[float], None]
 ) -> Iterator[Batch]:
     size = file.seek(0, io.SEEK_END)
     buffer = _REMOTE_BUFFER if remote else _LOCAL_BUFFER
     parquet = pq.ParquetFile(file, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
-    metadata, columns = parquet.metadata, _Columns(parquet.schema_arrow, reading)
+    metadata, columns = parquet.metadata, _Columns(parquet.schema_arrow, reading, advance)
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    rows = max(1, sum(group.num_rows for group in groups))
+    columns.row_share = 1 / rows
     names = [".".join(path) for path in columns.paths]
     # Each piece of a row group goes to the unit whose share of the bytes matches its place among the rows.
-    cuts, before = -(-unit.cuts // max(1, metadata.num_row_groups)), 0
-    for number in range(metadata.num_row_groups):
-        group = metadata.row_group(number)
+    cuts, before = -(-unit.cuts // max(1, len(groups))), 0
+    for number, group in enumerate(groups):
         edges = [group.num_rows * cut // cuts for cut in range(cuts + 1)]
         mine = [
             (low, high)
             for low, high in itertools.pairwise(edges)
-            if low < high and unit.start <= (before + low) * size // metadata.num_rows < (unit.stop or size)
+            if low < high and unit.start <= (before + low) * size // rows < (unit.stop or size)
         ]
         if mine and not names:
             yield from columns.lacking(mine[-1][1] - mine[0][0])
@@ -140,7 +144,6 @@ def _read_parquet(
             at, low, high = 0, mine[0][0], mine[-1][1]
             for table in parquet.iter_batches(_batch_rows(group, names), [number], names, use_threads=False):
                 first, at = max(0, low - at), at + len(table)
-                advance((before + min(at, high)) * size // metadata.num_rows)
                 if at > low:
                     yield from _in_slices(table.slice(first, len(table) - first - max(0, at - high)), columns)
                 if at >= high:
@@ -171,17 +174,17 @@ def _open_arrow(source: Any) -> Any:
     return pa.ipc.open_stream(source) if is_stream else pa.ipc.open_file(source)
 
 
-def _read_arrow(file: io.IOBase, reading: Reading, advance: Callable[[int], None]) -> Iterator[Batch]:
+def _read_arrow(file: io.IOBase, reading: Reading, advance: Callable[[float], None]) -> Iterator[Batch]:
     size = file.seek(0, io.SEEK_END)
     # A local file is mapped, so that one huge record batch costs no memory.
     source: Any = pa.memory_map(file.name) if isinstance(file, io.FileIO) and isinstance(file.name, str) else file
     reader = _open_arrow(source)
     is_stream = isinstance(reader, pa.ipc.RecordBatchStreamReader)
-    columns, done = _Columns(reader.schema, reading), 0
-    for number, table in enumerate(reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))):
+    columns, done = _Columns(reader.schema, reading, advance), 0
+    for table in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
         table.validate()
-        done = source.tell() if is_stream else size * (number + 1) // reader.num_record_batches
-        advance(done)
+        share, done = (source.tell() - done) / size if is_stream else 1 / reader.num_record_batches, source.tell()
+        columns.row_share = share / max(1, len(table))
         yield from _in_slices(table, columns)
     if is_stream:
         end = source.tell()

@@ -63,7 +63,7 @@ class _Scanner:
         unread = len(self._buffer) - self._at
         if unread > MAX_RECORD_BYTES:
             raise BrokenFile(TOO_LARGE, self.line())
-        wanted, more = min(max(unread, BATCH_BYTES // 4), MAX_RECORD_BYTES + 1 - unread), []
+        wanted, more = min(max(unread, BATCH_BYTES), MAX_RECORD_BYTES + 1 - unread), []
         while wanted > 0 and (text := next(self._texts, None)) is not None:
             more.append(text)
             wanted -= len(text)

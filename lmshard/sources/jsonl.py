@@ -27,7 +27,7 @@ _PARSE_ERRORS = (ValueError, RecursionError)
 
 
 def line_batches(chunks: Chunks, skip_first: bool = False, within: int | None = None) -> Iterator[list[bytes]]:
-    """The lines that begin in the first `within` bytes, about a megabyte at a time."""
+    """The lines that begin in the first `within` bytes, a batch at a time."""
     lines: list[bytes] = []
     partial: list[bytes] = []
     size = partial_size = position = 0

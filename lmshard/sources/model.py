@@ -10,7 +10,7 @@ from lmshard.errors import LmshardError
 from lmshard.format.events import Event
 
 MAX_RECORD_BYTES = 128 << 20
-BATCH_BYTES = 1 << 20
+BATCH_BYTES = 1 << 18  # a batch and its tokens stay in the CPU's cache
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB. Split it into smaller records"
 TOO_DEEP = "the record is nested too deeply (500 levels are always accepted). Flatten it"
 NOT_UTF8 = "the record is not valid UTF-8. If the file has another encoding, name it with --encoding"

@@ -26,10 +26,13 @@ class Records:
     def __init__(self, item: Input, unit: Unit, reading: Reading, peek: bool = False) -> None:
         self._item, self._unit, self._reading, self._raw = item, unit, reading, Raw(item, peek)
         self.format: str | None = None
-        self.divisible = False
+        self._divisible = False
+        self._share: float | None = None  # of a table, which is not read from front to back
 
     @property
     def bytes_read(self) -> int:
+        if self._share is not None:
+            return round(self._share * (self._item.size or 0))
         return max(0, self._raw.position - self._unit.start)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -59,23 +62,23 @@ class Records:
                 head, chunks = decoding.peek(decoding.decompress(chunks, codec), 16)
         head, chunks = decoding.peek(chunks)
         if form := sniff.binary_format(head):
-            self.format, self.divisible = form, stored_as_is and form == "parquet"
-            if self.divisible or not unit.start:
+            self.format, self._divisible = form, stored_as_is and form == "parquet"
+            if self._divisible or not unit.start:
                 yield from self._columnar(form, None if stored_as_is else chunks)
             return
         encoding, bom = decoding.text_encoding(head, reading.encoding)
         head, chunks = decoding.peek(decoding.to_utf8(chunks, encoding, bom))
         head = head[: decoding.HEAD_BYTES]
         self.format = form = sniff.text_format(head, item.name, reading.format, reading.columns or reading.text_fields)
-        self.divisible = stored_as_is and form == "jsonl" and encoding == "utf-8"
-        if unit.start and self.divisible:
+        self._divisible = stored_as_is and form == "jsonl" and encoding == "utf-8"
+        if unit.start and self._divisible:
             # Begin one byte early: if that byte ends a line, the line after it is this unit's.
             within = unit.stop and unit.stop - unit.start + 1
             yield from read_jsonl(head, line_batches(self._raw.chunks(unit.start - 1), True, within), reading)
         elif unit.start:
             return
         elif form == "jsonl":
-            within = max(1, unit.stop - bom) if self.divisible and unit.stop else None
+            within = max(1, unit.stop - bom) if self._divisible and unit.stop else None
             yield from read_jsonl(head, line_batches(chunks, False, within), reading)
         elif form == "json":
             yield from select_all(read_json(chunks), reading, may_need_repair=True)
@@ -96,11 +99,11 @@ class Records:
             else:
                 file = stack.enter_context(tempfile.TemporaryFile())
                 file.writelines(chunks)
-            unit = self._unit if self.divisible else Unit([self._item])
-            size = max(1, file.seek(0, 2))
+            unit = self._unit if self._divisible else Unit([self._item])
+            self._share = 0.0
 
-            def advance(position: int) -> None:
-                self._raw.position = position * (self._item.size or 0) // size
+            def advance(share: float) -> None:
+                self._share = (self._share or 0) + share
 
             if self._raw.peek:
                 yield Batch([1], [read_outline(file, form)], 1)
