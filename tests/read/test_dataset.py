@@ -94,7 +94,7 @@ def test_many_shards_under_a_low_limit_of_open_files(tmp_path):
 import resource, sys, lmshard
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 print(sum(int(batch["targets"].sum()) for batch in lmshard.Loader(sys.argv[1], 131, 1, epochs=1)))
-print(sorted({name.split(".")[0] for name in sys.modules if name[0] != "_"} - sys.stdlib_module_names - {"sitecustomize"}))
+print(sorted({name.split(".")[0] for name in sys.modules if name[0] != "_"} - sys.stdlib_module_names))
 """
     total, imported = subprocess.check_output([sys.executable, "-I", "-c", program, tmp_path], text=True).splitlines()
     assert int(total) == sum(range(29_999 // 131 * 131 + 1))

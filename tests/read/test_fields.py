@@ -110,7 +110,8 @@ def test_a_packed_row_gives_the_logits_and_loss_of_its_documents_alone(dataset, 
     assert batch["segment_ids"].max() > 1
     torch.testing.assert_close(together.loss, total / count)
     torch.testing.assert_close(
-        together.loss, torch.nn.functional.cross_entropy(together.logits.flatten(0, 1), batch["targets"].flatten())
+        together.loss,
+        torch.nn.functional.cross_entropy(together.logits.flatten(0, 1), batch["targets"].flatten()).float(),
     )
     # The two calls that docs/packing.md warns of.
     for leaking in ({"use_cache": True}, {"use_cache": False, "attention_mask": batch["attention_mask"]}):

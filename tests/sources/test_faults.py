@@ -101,7 +101,8 @@ def test_a_record_past_the_size_limit(tokenize, tmp_path, monkeypatch):
 
 
 def test_what_is_repaired_or_skipped_is_counted(tokenize, tmp_path):
-    lines = rb'{"text": "a\ud800b \ud83d\ude00"}|{"text": ""}|{"text": " \n"}|{"text": null}|{"content": "x"}|{"text": "c", "n": "\udc00"}'
+    lines = rb'{"text": "a\ud800b \ud83d\ude00"}|{"text": ""}|{"text": " \n"}|'
+    lines += rb'{"text": null}|{"content": "x"}|{"text": "c", "n": "\udc00"}'
     array = b"[" + lines.replace(b"|", b",") + b"]"
     for path in (write(tmp_path / "a.jsonl", lines.replace(b"|", b"\n")), write(tmp_path / "a.json", array)):
         data = tokenize(path, "--val-tokens", 0)

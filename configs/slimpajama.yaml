@@ -1,0 +1,6 @@
+# A local copy of SlimPajama, which has a validation folder of its own. The recipe is in docs/recipes.md.
+#   lmshard tokenize --config configs/slimpajama.yaml
+inputs: [SlimPajama-627B/train] # every */*.jsonl.zst below it; parquet and Arrow work alike
+val_input: [SlimPajama-627B/validation]
+out: out/slimpajama
+tokenizer: EleutherAI/pythia-70m # the GPT-NeoX vocabulary

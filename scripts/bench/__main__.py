@@ -1,0 +1,45 @@
+"""Measure lmshard beside its peers, and print one line of JSON for each result."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from scripts.bench import chat, packing, reading, scale, tokenizing
+from scripts.bench.harness import Bench
+
+SECTIONS = {
+    "tokenize": tokenizing.against_peers,
+    "engines": tokenizing.against_the_reference,
+    "growth": tokenizing.at_ten_times_the_input,
+    "shuffle": tokenizing.shuffle_and_dry_run,
+    "read": reading.warm,
+    "cold": reading.cold,
+    "huge": reading.huge,
+    "pack": packing.measure,
+    "chat": chat.measure,
+    "scale": scale.measure,
+}
+
+parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+parser.add_argument("corpus", type=Path, help="a folder with the same documents under jsonl/, zst/ and parquet/")
+parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}; all by default")
+parser.add_argument("--baseline", type=Path, help="a script to compare with, run as SCRIPT TOKENIZER EOS OUT FILE...")
+parser.add_argument("--llama2", type=Path, help="a Llama 2 tokenizer.json")
+parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--chart", type=Path, help="draw the tokenize section to this SVG file")
+args = parser.parse_args()
+if unknown := set(args.sections) - set(SECTIONS):
+    parser.error(f"there is no section {unknown.pop()}")
+
+with tempfile.TemporaryDirectory(dir=args.corpus.absolute().parent) as scratch:
+    bench = Bench(args.corpus.absolute(), Path(scratch), args.repeats, args.baseline, args.llama2)
+    for section in args.sections or SECTIONS:
+        results = []
+        for result in SECTIONS[section](bench):
+            results.append(
+                {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in result.items()}
+            )
+            print(json.dumps({"section": section} | results[-1]), flush=True)
+        if section == "tokenize" and args.chart:
+            tokenizing.draw(results, args.chart)

@@ -1,0 +1,118 @@
+"""The reader."""
+
+import itertools
+import os
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import lmshard
+from scripts.bench.harness import LMSHARD, Bench, Results, clocked, output
+
+BATCH, LENGTH = 32, 2048
+
+
+def bare_loop(tokens: np.ndarray) -> Iterator[Any]:
+    rng = np.random.default_rng(0)
+    while True:
+        inputs, targets = np.empty((BATCH, LENGTH), np.int64), np.empty((BATCH, LENGTH), np.int64)
+        for row, start in enumerate(rng.integers(len(tokens) - LENGTH, size=BATCH).tolist()):
+            inputs[row], targets[row] = tokens[start : start + LENGTH], tokens[start + 1 : start + LENGTH + 1]
+        yield inputs, targets
+
+
+def stacked(rows: Iterator[Any]) -> Iterator[Any]:
+    """A peer's windows as one batch. It is spared the copy that makes inputs and targets contiguous."""
+    import torch
+
+    while True:
+        yield torch.stack(list(itertools.islice(rows, BATCH))).long()
+
+
+def datatrove_windows(bench: Bench) -> Iterator[Any]:
+    from datatrove.utils.dataset import DatatroveFolderDataset
+
+    output(*LMSHARD, "export", bench.dataset, "-o", bench.scratch / "ds", "--format", "datatrove")
+    data = DatatroveFolderDataset(str(bench.scratch / "ds"), LENGTH, "*.ds")
+    return (
+        data[index]["input_ids"] for index in itertools.cycle(np.random.default_rng(0).permutation(len(data)).tolist())
+    )
+
+
+def litdata_windows(bench: Bench, tokens: np.ndarray) -> Iterator[Any]:
+    import torch
+    from litdata import StreamingDataset, TokensLoader
+    from litdata.streaming.cache import Cache
+
+    folder = str(bench.scratch / "litdata")
+    cache = Cache(folder, chunk_size=(LENGTH + 1) * 8192, item_loader=TokensLoader())
+    for number, piece in enumerate(np.array_split(tokens, 1000)):
+        cache[number] = torch.from_numpy(piece.astype(np.int32))
+    cache.done()
+    cache.merge()
+    data = StreamingDataset(folder, item_loader=TokensLoader(block_size=LENGTH + 1), shuffle=True)
+    return itertools.chain.from_iterable(itertools.repeat(data))
+
+
+def rate(batches: Iterator[Any], count: int) -> float:
+    """Millions of tokens a second."""
+    return count * BATCH * LENGTH / 1e6 / clocked(lambda: all(next(batches) is not None for _ in range(count)))
+
+
+def warm(bench: Bench) -> Results:
+    import torch
+
+    torch.set_num_threads(1)
+    tokens = np.asarray(np.load(min((bench.dataset / "shards").iterdir()), mmap_mode="r"))
+    readers = {
+        "lmshard": lmshard.Loader(bench.dataset, LENGTH, BATCH),
+        "bare loop": bare_loop(tokens),
+        "datatrove": stacked(datatrove_windows(bench)),
+        "litdata": stacked(litdata_windows(bench, tokens)),
+    }
+    os.sync()
+    rounds = [[rate(batches, 1500) for batches in readers.values()] for _ in range(1 + 2 * bench.repeats)]
+    rates = [statistics.median(its) for its in zip(*rounds[1:])]
+    for name, its_rate in zip(readers, rates):
+        yield {"reader": name, "M tokens/s": its_rate, "lmshard / this": rates[0] / its_rate}
+
+
+def cold(bench: Bench) -> Results:
+    def read_bytes() -> int:
+        return int(Path("/proc/self/io").read_text().split("read_bytes: ")[1].split()[0])
+
+    def once(order: bool | str) -> tuple[float, float]:
+        for path in (bench.dataset / "shards").iterdir():
+            with open(path, "rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        before = read_bytes()
+        return rate(lmshard.Loader(bench.dataset, LENGTH, BATCH, shuffle=order), 50), (read_bytes() - before) / 1e6
+
+    for order in (True, "blocks"):
+        speed, megabytes = map(statistics.median, zip(*(once(order) for _ in range(bench.repeats))))
+        yield {"shuffle": order, "M tokens/s": speed, "MB read": megabytes, "MB served": 50 * BATCH * LENGTH * 2 / 1e6}
+
+
+FIRST_BATCH = """
+import json, pickle, sys, time
+began = time.perf_counter()
+import lmshard
+loader = lmshard.Loader(sys.argv[1], 2048, 32)
+next(loader)
+seconds = time.perf_counter() - began
+from scripts.bench.harness import private_mb
+print(json.dumps({"first batch seconds": seconds, "MB": private_mb(), "pickled bytes": len(pickle.dumps(loader))}))
+"""
+
+
+def huge(bench: Bench) -> Results:
+    """10,000 sparse shards of 100M tokens."""
+    folder = bench.scratch / "huge"
+    folder.mkdir()
+    for number in range(1, 10_001):
+        np.lib.format.open_memmap(folder / f"s_i_{number}_t_{10**8}.npy", "w+", np.uint16, (10**8,))
+    yield output(sys.executable, "-c", FIRST_BATCH, folder)

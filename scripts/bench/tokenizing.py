@@ -1,0 +1,142 @@
+"""The whole tokenize command."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import zstandard
+from tokenizers import Tokenizer
+
+from scripts.bench.harness import PEERS, Bench, Results, output, private_mb
+from tests.vocabularies import SMOL
+
+FORMS = {"jsonl": "jsonl", "zst": "jsonl.zst", "parquet": "parquet"}
+SLICE = 32  # slow peers get this fraction of the corpus
+
+
+def write_corpus(folder: Path, texts: Iterable[str], form: str = "jsonl") -> Path:
+    """In two files, so that both cores have one."""
+    folder.mkdir(exist_ok=True)
+    records = [{"text": text} for text in texts]
+    for half in range(2):
+        path = folder / f"{half}.{FORMS[form]}"
+        if form == "parquet":
+            pq.write_table(pa.Table.from_pylist(records[half::2]), path, row_group_size=1000)
+        else:
+            lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records[half::2]).encode()
+            path.write_bytes(zstandard.compress(lines) if form == "zst" else lines)
+    return folder
+
+
+def extrapolated(bench: Bench, command: Callable[[Path], list[Any]], texts: list[str], form: str = "jsonl") -> float:
+    """The time for all the texts: start-up once, and the rest of a slice's time in proportion."""
+    some = texts[::SLICE]
+    start_up, sliced = (
+        bench.seconds(*command(write_corpus(bench.scratch / f"slice-{form}", part, form))) for part in (some[:4], some)
+    )
+    return start_up + (sliced - start_up) * sum(map(len, texts)) / sum(map(len, some))
+
+
+def against_peers(bench: Bench) -> Results:
+    texts = list(bench.texts())
+    megabytes = sum(len(text.encode()) for text in texts) / 1e6
+    for (name, tokenizer), form in itertools.product((("GPT-2", bench.gpt2), ("Qwen", bench.qwen)), FORMS):
+        commands = {"lmshard": bench.tokenize(bench.corpus / form, tokenizer)}
+        if bench.baseline:
+            eos = Tokenizer.from_file(str(tokenizer)).token_to_id("<|endoftext|>")
+            commands["baseline"] = [sys.executable, bench.baseline, tokenizer, eos, bench.out, *bench.files(form)]
+        times = dict(zip(commands, bench.medians(*commands.values())))
+        times["datatrove"] = extrapolated(
+            bench, lambda source, t=tokenizer: [*PEERS, "datatrove", source, t, bench.out], texts, form
+        )
+        ratios = {
+            f"lmshard / {peer}" if peer == "baseline" else f"{peer} / lmshard": (times[peer] / times["lmshard"])
+            ** (-1 if peer == "baseline" else 1)
+            for peer in times
+            if peer != "lmshard"
+        }
+        yield {"tokenizer": name, "form": form, "MB": megabytes, **times, **ratios}
+
+
+def against_the_reference(bench: Bench) -> Results:
+    texts = list(bench.texts())
+    short = [text[at : at + 100] for text in texts[::2] for at in range(0, len(text), 100)]
+    cases = [("GPT-2", bench.gpt2, texts), ("SmolLM2", bench.warmed(SMOL), texts), ("Qwen", bench.qwen, texts)]
+    cases += [("Llama 2", bench.warmed(bench.llama2), texts)] if bench.llama2 else []
+    for name, tokenizer, its_texts in [*cases, ("GPT-2, 100-byte documents", bench.gpt2, short)]:
+        source = bench.corpus / "jsonl" if its_texts is texts else write_corpus(bench.scratch / "short", short)
+        fast = bench.seconds(*bench.tokenize(source, tokenizer))
+        slow = extrapolated(
+            bench, lambda source, t=tokenizer: bench.tokenize(source, t, "--engine", "reference"), its_texts
+        )
+        yield {"tokenizer": name, "auto": fast, "reference": slow, "reference / auto": slow / fast}
+
+
+def watched(bench: Bench, command: list[Any]) -> dict[str, float]:
+    """Time, and the peak memory of the driver and of any worker."""
+    bench.clear()
+    began, peaks = time.perf_counter(), {"driver MB": 0.0, "worker MB": 0.0}
+    with subprocess.Popen([*map(str, command), "--quiet"]) as process:
+        while process.poll() is None:
+            with suppress(OSError):
+                workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+                peaks["driver MB"] = max(peaks["driver MB"], private_mb(process.pid))
+                peaks["worker MB"] = max([peaks["worker MB"], *map(private_mb, workers)])
+            time.sleep(0.05)
+    assert process.returncode == 0
+    return {"seconds": time.perf_counter() - began, **peaks}
+
+
+def at_ten_times_the_input(bench: Bench) -> Results:
+    tenfold = bench.scratch / "tenfold"
+    tenfold.mkdir()
+    for copy, path in itertools.product(range(10), bench.files()):
+        (tenfold / f"{copy}-{path.name}").symlink_to(path)
+    for name, source in (("the corpus", bench.corpus / "jsonl"), ("ten copies", tenfold)):
+        yield {"input": name, **watched(bench, bench.tokenize(source, bench.gpt2))}
+    yield {"input": "the corpus, with Qwen", **watched(bench, bench.tokenize(bench.corpus / "jsonl", bench.qwen))}
+    one_group = bench.scratch / "one-group.parquet"
+    pq.write_table(pa.table({"text": list(bench.texts())}), one_group, row_group_size=10**9)
+    yield {"input": "one parquet row group", **watched(bench, bench.tokenize(one_group, bench.gpt2))}
+
+
+def shuffle_and_dry_run(bench: Bench) -> Results:
+    command = bench.tokenize(bench.corpus / "jsonl", bench.gpt2)
+    plain, shuffled = bench.medians(command, [*command, "--shuffle"])
+    yield {"plain": plain, "shuffled": shuffled, "shuffled / plain": shuffled / plain}
+    tokens = json.loads((bench.out / "manifest.json").read_bytes())["accounting"]["tokens"]
+    for form in FORMS:
+        predicted = output(*bench.tokenize(bench.corpus / form, bench.gpt2, "--dry-run", "--json"))
+        yield {
+            "form": form,
+            "predicted / true tokens": predicted["tokens"] / tokens,
+            "predicted seconds": predicted["seconds"],
+        }
+
+
+def draw(results: list[dict[str, Any]], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "lmshard", "font.size": 9})
+    figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
+    colours = {"lmshard": "#1b6ca8", "baseline": "#9aa5b1", "datatrove": "#d9822b"}
+    for place, tool in enumerate(tool for tool in colours if tool in results[0]):
+        rates = [result["MB"] / result[tool] for result in results]
+        bars = axes.barh(
+            [row + 0.27 * (place - 1) for row in range(len(results))], rates, 0.25, color=colours[tool], label=tool
+        )
+        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+    axes.set_yticks(range(len(results)), [f"{result['tokenizer']}, {result['form']}" for result in results])
+    axes.set_xlabel("MB of text a second, whole command, 2 cores")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})

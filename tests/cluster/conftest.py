@@ -1,0 +1,47 @@
+"""Real clusters. They start only where loopback is the whole network, as `scripts/test` arranges."""
+
+import os
+import socket
+
+import pytest
+
+from tests.support import Tokenize, files, write_jsonl
+
+
+@pytest.fixture(scope="session")
+def require():
+    def check(condition, reason):
+        if not condition:
+            (pytest.fail if os.environ.get("LMSHARD_REQUIRE_CLUSTER") else pytest.skip)(reason)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def isolated(require):
+    with open("/proc/net/route") as routes:
+        only_loopback = all(line.startswith(("Iface", "lo\t")) for line in routes)
+    require(
+        only_loopback and "eth0" not in dict(socket.if_nameindex()).values(),
+        "run `scripts/test tests/cluster`, as root",
+    )
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory, texts):
+    return write_jsonl(
+        tmp_path_factory.mktemp("large") / "a.jsonl", [f"{n} {text}" for n in range(40) for text in texts]
+    )
+
+
+@pytest.fixture(scope="session")
+def flags(large):
+    return (large, "--shuffle", "--shard-tokens", "700k")
+
+
+@pytest.fixture(scope="session")
+def local(tmp_path_factory, tiny, flags):
+    """What every executor must make."""
+    data = Tokenize(tmp_path_factory.mktemp("local"), tiny)(*flags)
+    assert len(files(data)) > 8
+    return data

@@ -1,0 +1,59 @@
+import os
+
+import pytest
+
+from tests.support import files, finish, pack, receipts, spawn, wait_for, write
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quiet_ray(isolated, tmp_path_factory):
+    """Without that file in HOME, Ray asks cloud metadata addresses where it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(write(tmp_path_factory.mktemp("home") / "ray_bootstrap_config.yaml", "{}").parent))
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_USAGE_STATS_REPORT_URL", "http://127.0.0.1:9")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        yield
+
+
+@pytest.fixture
+def cluster():
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 1, "object_store_memory": 100 << 20}
+    checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_timeout_ms": 3000}
+    cluster = Cluster(
+        initialize_head=True, head_node_args={**node, "include_dashboard": False, "_system_config": checks}
+    )
+    try:
+        cluster.second = cluster.add_node(**node)
+        yield cluster
+    finally:
+        cluster.shutdown()
+
+
+def test_the_same_bytes_as_a_local_run_though_a_node_is_lost(tokenize, tmp_path, cluster, flags, local):
+    arguments, out = tokenize.arguments(*flags, "--executor", "ray", "--engine", "reference"), tokenize.out
+    process = spawn(*arguments, env={"RAY_ADDRESS": cluster.address})
+    wait_for(lambda: len(receipts(out)) > 2 and len(list(out.glob("lmshard-work/*/running/*"))) == 2)
+    cluster.remove_node(cluster.second, allow_graceful=False)
+    assert not (out / "manifest.json").exists()
+    finish(process)
+    assert files(out) == files(local)
+
+    packing = ("--seq-len", 512, "--shard-tokens", "900k")
+    finish(
+        spawn("pack", out, "-o", tmp_path / "there", *packing, "--executor", "ray", "--ray-address", cluster.address)
+    )
+    assert files(tmp_path / "there") == files(pack(local, tmp_path / "here", *packing))
+
+
+def test_a_cluster_of_its_own_finishes_a_local_run(tokenize, flags, local):
+    arguments = tokenize.arguments(*flags)
+    killed = spawn(*arguments, "--engine", "reference")
+    wait_for(lambda: receipts(tokenize.out))
+    killed.kill()
+    finish(killed, code=-9)
+    assert "RAY_ADDRESS" not in os.environ
+    assert "resuming" in finish(spawn(*arguments, "--executor", "ray"))[1]
+    assert files(tokenize.out) == files(local)

@@ -1,0 +1,141 @@
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import lmshard
+from tests.support import files, finish, pack, receipts, run, run_json, spawn, wait_for, write
+
+SLURM = ("--executor", "slurm")
+SLOW = (*SLURM, "--engine", "reference")
+
+
+def slurm_says(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout.split()
+
+
+def queue(*options):
+    return slurm_says("squeue", "--noheader", "--format=%i", *options)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(isolated, require):
+    """One node of two CPUs, with no accounting, arrays of three at most, and a partition that allows one minute."""
+    require(all(map(shutil.which, ["slurmctld", "slurmd", "munged"])), "Slurm is not installed")
+    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
+        home, host = Path(name), socket.gethostname().partition(".")[0]
+        home.chmod(0o755)
+        settings = {
+            "ClusterName": "lmshard",
+            "SlurmctldHost": f"{host}(127.0.0.1)",
+            "SlurmUser": "root",
+            "AuthInfo": f"socket={home}/munge",
+            "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
+            **dict.fromkeys(["StateSaveLocation", "SlurmdSpoolDir"], home),
+            **{f"{daemon}PidFile": home / f"{daemon}.pid" for daemon in ("Slurmctld", "Slurmd")},
+            "ProctrackType": "proctrack/linuxproc",
+            "SelectType": "select/cons_tres",
+            "SelectTypeParameters": "CR_CPU",
+            "SlurmdParameters": "config_overrides",
+            "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
+            "MaxArraySize": 3,
+            "MailProg": "/bin/true",
+            "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000",
+        }
+        partitions = "PartitionName=main Nodes=ALL Default=YES\nPartitionName=brief Nodes=ALL MaxTime=1\n"
+        write(home / "cgroup.conf", "CgroupPlugin=cgroup/v1\n")
+        patch.setenv(
+            "SLURM_CONF",
+            str(write(home / "slurm.conf", "".join(f"{k}={v}\n" for k, v in settings.items()) + partitions)),
+        )
+        write(home / "key", os.urandom(64)).chmod(0o600)
+        paths = [
+            f"--{option}={home / file}"
+            for option, file in [
+                ("key-file", "key"),
+                ("socket", "munge"),
+                ("pid-file", "munge.pid"),
+                ("seed-file", "seed"),
+            ]
+        ]
+        daemons = [subprocess.Popen(["munged", "--foreground", *paths])]
+        try:
+            wait_for((home / "munge").exists, 30)
+            daemons += [subprocess.Popen([daemon, "-D"]) for daemon in ("slurmctld", "slurmd")]
+            wait_for(lambda: "idle" in slurm_says("sinfo", "--noheader", "--format=%t"), 60)
+            yield
+        finally:
+            if jobs := queue():
+                subprocess.run(["scancel", *jobs])
+            for daemon in reversed(daemons):
+                daemon.terminate()
+                daemon.wait(30)
+
+
+def test_the_same_bytes_as_a_local_run(tokenize, tmp_path, flags, local):
+    options = (*SLURM, "--slurm-partition", "main", "--slurm-time", "10", "--slurm-mem", "1G", "--slurm-concurrency", 9)
+    data = tokenize(*flags, *options, "--slurm-option=--comment='a b'", out=tmp_path / "50%j $(x) it's")
+    assert (files(data), data.manifest) == (files(local), local.manifest)
+    there, here = (
+        pack(data, tmp_path / str(len(more)), "--seq-len", 512, "--shard-tokens", "900k", *more)
+        for more in ((*SLURM, "--slurm-cpus", 2), ())
+    )
+    assert files(there) == files(here)
+    assert not queue()
+
+
+def test_a_killed_task_is_tried_again(tokenize, flags, local):
+    process = spawn(*tokenize.arguments(*flags, *SLOW))
+    wait_for(lambda: receipts(tokenize.out))
+    subprocess.run(["scancel", "--signal=KILL", "--full", wait_for(lambda: queue("--states=RUNNING"))[-1]], check=True)
+    wait_for(lambda: len({log.name.partition("_")[0] for log in tokenize.out.glob("lmshard-work/*/slurm/*.log")}) > 1)
+    assert run_json("status", tokenize.out)["state"] == "running"
+    finish(process)
+    assert files(tokenize.out) == files(local)
+
+
+def test_a_task_that_keeps_failing_is_named_with_its_log(tokenize, corpus):
+    error = tokenize.error(corpus, *SLURM, "--slurm-option=--export=ALL,PYTHONHOME=/nowhere")
+    assert "failed 3 times" in error
+    status = run_json("status", tokenize.out)
+    assert (status["state"], status["failed"][0]["attempts"]) == ("failed", 3)
+    assert status["failed"][0]["log"] in error
+    assert "Fatal Python error" in Path(status["failed"][0]["log"]).read_text()
+    assert tokenize(corpus, out=tokenize.out).manifest["accounting"]["documents"] == 600
+
+
+def test_ctrl_c_cancels_the_jobs_and_another_executor_finishes(tokenize, flags, local):
+    process = spawn(*tokenize.arguments(*flags, *SLOW), start_new_session=True)
+    wait_for(lambda: receipts(tokenize.out))
+    os.killpg(process.pid, signal.SIGINT)
+    finish(process, code=130)
+    assert not queue()
+    assert files(tokenize(*flags, out=tokenize.out)) == files(local)
+    assert "resuming" in tokenize.result.stderr
+
+
+def test_a_detached_run_finishes_by_itself(tokenize, flags, local):
+    arguments, out = tokenize.arguments(*flags, *SLOW, "--slurm-cpus", 2, "--detach"), tokenize.out
+    assert "Submitted" in finish(spawn(*arguments))[0]
+    assert run_json("status", out)["state"] == "running"
+    assert "scancel" in tokenize.error(*flags, out=out)
+    wait_for(lambda: not queue(), 240)
+    assert files(lmshard.open(out)) == files(local)
+
+
+def test_a_detached_run_that_fails_leaves_nothing_pending(tokenize, tmp_path):
+    run(*tokenize.arguments(write(tmp_path / "a.jsonl", '{"text": "a"}\nbroken\n'), *SLURM, "--detach"))
+    wait_for(lambda: not queue())
+    status = run_json("status", tokenize.out)
+    assert (status["state"], "a.jsonl, line 2" in status["error"]) == ("failed", True)
+
+
+def test_what_slurm_will_never_run_is_an_error(tokenize, corpus):
+    assert "nvalid partition" in tokenize.error(corpus, *SLURM, "--slurm-partition", "none")
+    assert "will never start" in tokenize.error(corpus, *SLURM, "--slurm-partition", "brief", "--slurm-time", "60")
+    assert not queue()
