@@ -20,7 +20,7 @@ from lmshard.errors import LmshardError
 from lmshard.format.layout import token_dtype
 from lmshard.format.manifest import fingerprint
 from lmshard.sources.find import Finder
-from lmshard.sources.model import BrokenFile, Input, Reading, Unit
+from lmshard.sources.model import BrokenFile, Input, Reading, Unit, Unreachable
 from lmshard.sources.records import Records
 
 # Options that change the bytes just as they are given.
@@ -160,6 +160,8 @@ def _kind(options: TokenizeOptions, inputs: list[Input]) -> str:
         try:
             if records := Records(item, Unit([item]), reading, peek=True).first_records():
                 return guess_kind(records, fields)
+        except Unreachable as error:
+            raise LmshardError(f"{item.name}: {error}.") from None
         except BrokenFile:  # plain text, or a fault that the run will report with its line
             break
     return "text"

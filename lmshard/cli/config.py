@@ -21,7 +21,7 @@ def load_config(ctx: click.Context, _: click.Parameter, path: str | None) -> Non
     assert ctx.parent and isinstance(ctx.parent.command, click.Group)
     commands, config = ctx.parent.command.commands, _read(path)
     section = config.pop("pack", None)
-    if ctx.command.name == "pack" and section is None:
+    if ctx.command.name == "pack" and section is None and not config.keys() & {"inputs", "input", "tokenizer"}:
         ctx.default_map = _checked(config, commands["pack"], path)
         return
     tokenize = _checked(config, commands["tokenize"], path, also=["pack"])

@@ -26,6 +26,8 @@ def _reasons(counts: dict[str, int]) -> str:
 
 def _summary(result: Result) -> Iterator[tuple[str, str]]:
     packing, accounting = result.get("packing"), result.get("accounting")
+    if accounting:
+        yield "kind", result["kind"]
     for name, split in result["splits"].items():
         documents = f", {_count(split['documents'], 'piece' if packing else 'document')}" if accounting else ""
         yield name, f"{_count(split['tokens'], 'token')}{documents}, {_count(split['shards'], 'shard')}"
@@ -39,7 +41,7 @@ def _summary(result: Result) -> Iterator[tuple[str, str]]:
     if accounting["notes"]:
         yield "noted", _reasons(accounting["notes"])
     if result["kind"] != "text":
-        yield "trained", f"{result['trained_share']:.1%} of the tokens of this {result['kind']} data"
+        yield "trained", f"{result['trained_share']:.1%} of the tokens"
     if packing:
         yield "packing", "{strategy}: {rows:,} rows of {seq_len:,}, fill {fill:.2%}".format(**packing)
         tokens = (packing[f"{key}_tokens"] for key in ("input", "packed", "cut", "dropped", "padded"))

@@ -26,6 +26,8 @@ def parse_question(record: dict[str, Any], fields: tuple[str, str, str, str]) ->
         raise BadRecord("missing_field", "")
     if not isinstance(question, str):
         raise _bad(f"{fields[0]!r} is not a string. Fix it, or name another field with --question-field")
+    if not question.strip():
+        raise BadRecord("blank", "")
     choices, labels = _choices(record, choices)
     if not isinstance(choices, list) or not 2 <= len(choices) <= len(LETTERS):
         raise _bad(

@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -16,6 +17,7 @@ from lmshard.errors import LmshardError
 from lmshard.executors.task import Outcomes, Task, run_task
 
 _TICK_SECONDS = 0.25
+_INTERRUPTS = {signal.SIGINT, signal.SIGTERM}
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -47,8 +49,9 @@ class LocalExecutor:
                 worker = context.Process(
                     target=_serve, args=(theirs, [*workers, ours], tasks, os.getpid()), daemon=True
                 )
-                worker.start()
-                workers[ours] = worker
+                with _interrupts_held():
+                    worker.start()
+                    workers[ours] = worker
                 theirs.close()
                 hand_out(ours)
             while busy:
@@ -77,6 +80,16 @@ class LocalExecutor:
         """Workers last for one stage, so nothing is left."""
 
 
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Until the driver knows of a new worker, and the worker has set its own handlers."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
+
+
 def _death(worker: BaseProcess) -> WorkerDied:
     worker.join(5)
     code = worker.exitcode or 0
@@ -87,6 +100,7 @@ def _death(worker: BaseProcess) -> WorkerDied:
 def _serve(pipe: Connection, drivers_ends: list[Connection], tasks: Sequence[Task], driver: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the driver to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
     for end in drivers_ends:
         end.close()
     if sys.platform == "linux":

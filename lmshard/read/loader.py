@@ -41,7 +41,7 @@ class BaseLoader(Generic[B]):
         self._recipe = (data, seq_len, seed, split, epochs, shuffle, max_samples, isolate_documents), fields
         self._open()
         self._position = Position(Cursor(), Mixture.fresh(self._sequence.weights))
-        self._restored = False
+        self._placed_by: str | None = None  # "state" or "seek", until the next batch
         if self.truncated_questions:
             warnings.warn(
                 f"{self.truncated_questions} prompts are longer than seq_len={self.seq_len}, and lose their start",
@@ -94,14 +94,14 @@ class BaseLoader(Generic[B]):
             self._batches = self._batches_from(self._position, batch_size, seq_len)
         self._batches_serve = None  # so that a step which fails is tried again, and not taken for the end
         batch, self._position = next(self._batches)
-        self._batches_serve, self._restored = (self._position, batch_size, seq_len), False
+        self._batches_serve, self._placed_by = (self._position, batch_size, seq_len), None
         return batch
 
     def __next__(self) -> B:
         return self.next_batch()
 
     def __iter__(self) -> Iterator[B]:
-        if self._sequence.split == "val" and not (self._restored and self.position != self._sequence.end()):
+        if self._sequence.split == "val" and not (self._placed_by and self.position != self._sequence.end()):
             self._position = self._position._replace(cursor=Cursor())
         return self
 
@@ -123,7 +123,7 @@ class BaseLoader(Generic[B]):
         sample, mixture = whole_number("sample", sample, 0), self._position.mixture
         if sample < mixture.start:
             mixture = Mixture.fresh(mixture.weights)
-        self._position, self._restored = Position(Cursor(sample), mixture, self._position.epoch), True
+        self._position, self._placed_by = Position(Cursor(sample), mixture, self._position.epoch), "seek"
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless a state from within that epoch has just been loaded."""
@@ -133,7 +133,7 @@ class BaseLoader(Generic[B]):
         if len(self._sequence.sources) > 1:
             raise LmshardError("A mixture has no epochs: each source runs through its own. Use seek().")
         finished_it = self.position == (epoch + 1) * size and self._position.epoch == epoch
-        if not (self._restored and (self.position // size == epoch or finished_it)):
+        if not (self._placed_by == "state" and (self.position // size == epoch or finished_it)):
             self._position = Position(Cursor(epoch * size), Mixture.fresh(self._sequence.weights))
         self._position = self._position._replace(epoch=epoch)
 
@@ -147,7 +147,7 @@ class BaseLoader(Generic[B]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the same global sequence, with any number of ranks and any batch size."""
-        self._position, self._restored = load_state(self._sequence, state), True
+        self._position, self._placed_by = load_state(self._sequence, state), "state"
 
     def __getstate__(self) -> dict[str, Any]:
         opened = ("_sequence", "_batcher", "_batches", "_batches_serve", "_position")

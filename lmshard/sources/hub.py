@@ -8,7 +8,7 @@ from typing import Any
 
 from lmshard.errors import LmshardError, brief
 from lmshard.sources.fields import find_path
-from lmshard.sources.model import Batch, BrokenFile, HubStream, Input, Reading
+from lmshard.sources.model import Batch, HubStream, Input, Reading, Unreachable
 from lmshard.sources.names import redact_urls, suggested_format
 
 # A card that sets one of these changes the rows, so only `datasets` can read its files.
@@ -65,7 +65,9 @@ def read_stream(stream: HubStream, reading: Reading) -> Iterator[Batch]:
             yield Batch(range(row - len(values) + 1, row + 1), values, row)
     except Exception as error:
         cause = redact_urls(brief(error))
-        raise BrokenFile(f"`datasets` failed after row {row} ({cause}). Run the same command again to resume") from None
+        raise Unreachable(
+            f"`datasets` failed after row {row} ({cause}). Run the same command again to resume"
+        ) from None
 
 
 def _datasets() -> Any:

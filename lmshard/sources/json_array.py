@@ -9,7 +9,16 @@ from typing import Any
 from lmshard.format.events import Event
 from lmshard.sources.decoding import Chunks
 from lmshard.sources.fields import SURROGATE
-from lmshard.sources.model import BATCH_BYTES, MAX_RECORD_BYTES, NOT_UTF8, TOO_DEEP, TOO_LARGE, Batch, BrokenFile
+from lmshard.sources.model import (
+    BATCH_BYTES,
+    MAX_RECORD_BYTES,
+    NOT_UTF8,
+    TOO_DEEP,
+    TOO_LARGE,
+    Batch,
+    BrokenFile,
+    batched,
+)
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder()
@@ -36,8 +45,8 @@ class _Scanner:
         self._at += found
         return found
 
-    def value(self) -> tuple[Any, int, bool]:
-        """The next value, its length, and whether its bytes were valid UTF-8."""
+    def value(self) -> tuple[Any, int]:
+        """The next value, or an event if its bytes were not valid UTF-8, and its length."""
         self.next_character()
         while True:
             try:
@@ -53,7 +62,9 @@ class _Scanner:
             else:
                 if end < len(self._buffer) - _LONGEST_TOKEN or not self._read_more():
                     start, self._at = self._at, end
-                    return value, end - start, not (self._has_invalid and SURROGATE.search(self._buffer, start, end))
+                    if invalid := self._has_invalid and SURROGATE.search(self._buffer, start, end):
+                        value = Event(0, "invalid_utf8", NOT_UTF8, self.line(invalid.start()))
+                    return value, end - start
 
     def broken(self, cause: str, at: int | None = None) -> BrokenFile:
         return BrokenFile(f"the JSON is broken or cut short ({cause}). Fix the file, or fetch it again", self.line(at))
@@ -74,7 +85,7 @@ class _Scanner:
         return bool(more)
 
 
-def _elements(scanner: _Scanner) -> Iterator[tuple[Any, int, bool]]:
+def _elements(scanner: _Scanner) -> Iterator[tuple[Any, int]]:
     while scanner.next_character():  # arrays may follow each other, as `cat` leaves them
         if not scanner.take("["):
             yield scanner.value()
@@ -87,22 +98,4 @@ def _elements(scanner: _Scanner) -> Iterator[tuple[Any, int, bool]]:
 
 
 def read_json(chunks: Chunks) -> Iterator[Batch]:
-    scanner, size = _Scanner(chunks), 0
-    rows: list[int] = []
-    batch = Batch(rows, [], 0)
-    try:
-        for row, (value, length, valid) in enumerate(_elements(scanner), 1):
-            batch.last_row, size = row, size + length
-            if valid:
-                rows.append(row)
-                batch.values.append(value)
-            else:
-                batch.events.append(Event(row, "invalid_utf8", NOT_UTF8, scanner.line()))
-            if size >= BATCH_BYTES:
-                yield batch
-                rows, size = [], 0
-                batch = Batch(rows, [], row)
-    except BrokenFile:
-        yield batch  # a run with --max-docs may end before the fault
-        raise
-    yield batch
+    return batched(_elements(_Scanner(chunks)))

@@ -1,6 +1,6 @@
 """The words of this package: an input is cut into units, which are read as batches of records."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,3 +86,29 @@ class BrokenFile(LmshardError):
     def __init__(self, detail: str, line: int | None = None) -> None:
         super().__init__(detail)
         self.line = line
+
+
+class Unreachable(BrokenFile):
+    """The file may be sound, but could not be fetched."""
+
+
+def batched(records: Iterator[tuple[Any, int]]) -> Iterator[Batch]:
+    """Number and gather records that come one by one, each with its size. An Event stands for a bad one."""
+    rows: list[int] = []
+    batch, size = Batch(rows, [], 0), 0
+    try:
+        for row, (record, its_size) in enumerate(records, 1):
+            batch.last_row, size = row, size + its_size + 16
+            if isinstance(record, Event):
+                batch.events.append(record._replace(row=row))
+            else:
+                rows.append(row)
+                batch.values.append(record)
+            if size >= BATCH_BYTES:
+                yield batch
+                rows, size = [], 0
+                batch = Batch(rows, [], row)
+    except BrokenFile:
+        yield batch  # a run with --max-docs may end before the fault
+        raise
+    yield batch

@@ -5,41 +5,39 @@ from collections.abc import Iterator
 from lmshard.format.events import Event
 from lmshard.sources.decoding import Chunks
 from lmshard.sources.fields import keep_texts
-from lmshard.sources.model import BATCH_BYTES, MAX_RECORD_BYTES, NOT_UTF8, Batch, BrokenFile
+from lmshard.sources.model import MAX_RECORD_BYTES, NOT_UTF8, Batch, BrokenFile, batched
 
 
 def read_text(chunks: Chunks, separator: str | None) -> Iterator[Batch]:
-    mark = (separator or "").replace("\r\n", "\n").encode()
-    pending, searched, row, line = bytearray(), 0, 0, 1
+    return map(keep_texts, batched(_texts(_unix_newlines(chunks), (separator or "").replace("\r\n", "\n").encode())))
 
-    def batch_of(pieces: list[bytes]) -> Batch:
-        nonlocal row, line
-        rows: list[int] = []
-        batch = Batch(rows, [], row + len(pieces))
-        for piece in pieces:
-            row += 1
-            try:
-                batch.values.append(piece.decode())
-                rows.append(row)
-            except UnicodeDecodeError as error:
-                batch.events.append(Event(row, "invalid_utf8", NOT_UTF8, line + piece.count(b"\n", 0, error.start)))
-            line += piece.count(b"\n") + mark.count(b"\n")
-        return keep_texts(batch)
 
-    for chunk in _unix_newlines(chunks):
+def _texts(chunks: Chunks, mark: bytes) -> Iterator[tuple[str | Event, int]]:
+    line = 1
+    for piece in _pieces(chunks, mark):
+        if len(piece) > MAX_RECORD_BYTES:
+            limit = MAX_RECORD_BYTES >> 20
+            raise BrokenFile(f"a document is larger than the limit of {limit} MiB. Cut it with --separator", line)
+        try:
+            yield piece.decode(), len(piece)
+        except UnicodeDecodeError as error:
+            yield Event(0, "invalid_utf8", NOT_UTF8, line + piece.count(b"\n", 0, error.start)), 0
+        line += piece.count(b"\n") + mark.count(b"\n")
+
+
+def _pieces(chunks: Chunks, mark: bytes) -> Iterator[bytearray]:
+    """One that is over the limit is the last."""
+    pending = bytearray()
+    for chunk in chunks:
+        searched = max(0, len(pending) - len(mark))
         pending += chunk
-        if mark and len(pending) >= BATCH_BYTES:
-            if pending.find(mark, searched) >= 0:
-                *pieces, rest = bytes(pending).split(mark)
-                pending = bytearray(rest)
-                yield batch_of(pieces)
-            searched = max(0, len(pending) - len(mark))
+        if mark and pending.find(mark, searched) >= 0:
+            *pieces, pending = pending.split(mark)
+            yield from pieces
         if len(pending) > MAX_RECORD_BYTES:
-            raise BrokenFile(
-                f"a document is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB. Cut it with --separator", line
-            )
-    pieces = bytes(pending).split(mark) if mark else [bytes(pending)]
-    yield batch_of(pieces[:-1] if mark and not pieces[-1] else pieces)
+            break
+    if pending or not mark:
+        yield pending
 
 
 def _unix_newlines(chunks: Chunks) -> Chunks:

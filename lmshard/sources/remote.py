@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from lmshard.errors import LmshardError, brief
-from lmshard.sources.model import BrokenFile, Input
+from lmshard.sources.model import Input, Unreachable
 from lmshard.sources.names import redact, redact_urls
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def describe(url: str, name: str | None = None) -> Input:
             return _retrying(lambda: _describe_http(url, name))
         system, path = file_system(url)
         return from_listing(url, _retrying(lambda: _call(system.info, path)))
-    except BrokenFile as error:
+    except Unreachable as error:
         raise LmshardError(f"{name}: {error}.") from None
 
 
@@ -66,7 +66,7 @@ def list_files(url: str, pattern: bool) -> dict[str, dict[str, Any]]:
     system, path = file_system(url)
     try:
         found = _retrying(lambda: _call(system.glob if pattern else system.find, path, detail=True))
-    except BrokenFile as error:
+    except Unreachable as error:
         raise LmshardError(f"{redact(url)}: {error}.") from None
     # Keep the host and credentials of protocols whose paths leave them out.
     prefix = url.rstrip("/").removesuffix(path.rstrip("/"))
@@ -108,7 +108,7 @@ def _retrying(attempt: Callable[[], T]) -> T:
 
 def _wait(error: _Transient, failures: int) -> None:
     if failures >= _ATTEMPTS:
-        raise BrokenFile(f"gave up after {failures} attempts: {error}. Run the same command again to resume")
+        raise Unreachable(f"gave up after {failures} attempts: {error}. Run the same command again to resume")
     time.sleep(min(_LONGEST_WAIT, max(error.wait, _FIRST_WAIT * 2 ** (failures - 1) * random.uniform(1, 1.3))))
 
 
@@ -120,11 +120,11 @@ def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
     except FileNotFoundError:
-        raise BrokenFile(f"not found (404). {_REFUSALS[404]}") from None
+        raise Unreachable(f"not found (404). {_REFUSALS[404]}") from None
     except Exception as error:  # every fsspec back end has errors of its own
         cause = redact_urls(brief(error))
         if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-            raise BrokenFile(f"access denied ({cause}). Check your credentials") from None
+            raise Unreachable(f"access denied ({cause}). Check your credentials") from None
         raise _Transient(cause) from None
 
 
@@ -152,7 +152,7 @@ def _request(url: str, headers: dict[str, str]) -> Any:
     except requests.RequestException as error:
         cause = redact_urls(brief(error))
         if isinstance(error, ValueError | requests.TooManyRedirects) or "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise BrokenFile(f"{cause}. {_REFUSALS[404]}") from None
+            raise Unreachable(f"{cause}. {_REFUSALS[404]}") from None
         raise _Transient(cause) from None
     status = response.status_code
     if status < 300 or status == 416:
@@ -160,7 +160,7 @@ def _request(url: str, headers: dict[str, str]) -> Any:
     response.close()
     if status in (408, 429) or status >= 500:
         raise _Transient(f"HTTP {status} {response.reason}", _retry_after(response.headers.get("Retry-After", "")))
-    raise BrokenFile(f"HTTP {status} {response.reason}. {_REFUSALS.get(status, _REFUSALS[404])}")
+    raise Unreachable(f"HTTP {status} {response.reason}. {_REFUSALS.get(status, _REFUSALS[404])}")
 
 
 def _retry_after(header: str) -> float:
@@ -193,7 +193,7 @@ def _get(item: Input, start: int, stop: int | None) -> Iterator[bytes]:
     with _request(item.location or "", item.headers | wanted) as response:
         pinned = item.name.startswith("hf://")
         if response.status_code == 416 or (not pinned and _version(response) not in ("", item.version)):
-            raise BrokenFile("the file changed on the server during the run. Run the command again")
+            raise Unreachable("the file changed on the server during the run. Run the command again")
         at = start if response.status_code == 206 else 0  # a server may ignore the range
         try:
             for chunk in response.raw.stream(_CHUNK, decode_content=False):

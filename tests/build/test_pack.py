@@ -42,7 +42,7 @@ def test_planning_equals_the_textbook_algorithms(seed):
 
 @pytest.mark.parametrize(("length", "expected"), [(8, 3), (9, 3), (17, 2)])
 def test_six_documents_of_four_tokens(tokenize, tmp_path, length, expected):
-    data = tokenize(write_jsonl(tmp_path / "a.jsonl", ["1 2"] * 6), "--val-tokens", 0)
+    data = tokenize(write_jsonl(tmp_path / "a.jsonl", ["\x01\x02\x03"] * 6), "--val-tokens", 0)
     compared = run_json("pack", data.path, "--seq-len", length, "--dry-run")["strategies"]
     assert {found["strategy"]: found["rows"] for found in compared} == dict.fromkeys(STRATEGIES, expected) | {"pad": 6}
 

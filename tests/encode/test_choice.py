@@ -81,7 +81,7 @@ def test_other_shapes(tokenize, tmp_path):
     renamed = write_jsonl(tmp_path / "r.jsonl", [{"q": "2 + 2?", "options": ["3", "4", "5"], "gold": "B"}])
     flags = ("--question-field", "q", "--choices-field", "options", "--answer-field", "gold")
     assert ids(tokenize(renamed, *flags), "val") == found[:1]
-    for table in ("question,A,B,C,answer\n2 + 2?,3,4,5,B\n", "2 + 2?,3,4,5,B\n", "2 + 2?;3;4;5;B\r\n"):
+    for table in ("question,A,B,C,answer\n2 + 2?,3,4,5,B\n", "2 + 2?,3,4,5,B\n", "Sums\r\n2 + 2?;3;4;5;B;\r\n"):
         assert ids(tokenize(write(tmp_path / "sums_test.csv", table)), "val") == found[:1]
 
 

@@ -87,6 +87,7 @@ def test_a_mixture_of_windows_and_packed_chat_serves_each_as_it_would_alone(data
 @torch.no_grad()
 def test_a_packed_row_gives_the_logits_and_loss_of_its_documents_alone(dataset, tmp_path, attention):
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # with more, logits do not repeat to this tolerance on a busy machine
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     model = (
         LlamaForCausalLM(LlamaConfig(vocab_size=700, initializer_range=0.3, attn_implementation=attention, **sizes))

@@ -75,6 +75,7 @@ def invalid_parquet():
         ("a.jsonl", b'{"Text": "a", "TEXT": "b"}\n', ["Text, TEXT"]),
         ("a.parquet", columnar(pq.ParquetWriter, name="body"), ["id, body"]),
         ("a.csv", b"id,body\n1,a\n", ["id, body"]),
+        ("a.csv", b"id,type,body\n1,text,a\n2,text,b\n", ["id, type, body"]),
         ("a.csv", b"id,text\n1,a, b\n", ["line 2", "3 cells"]),
         ("a.csv", b'id,text\n1,"open\n2,b\n', ["line 2", "quoting"]),
         ("a.jsonl", GOOD + b'{"text": "a", "n": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", ["line 301", "nested"]),

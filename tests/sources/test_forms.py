@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import random
+import re
 import subprocess
 
 import pyarrow as pa
@@ -85,6 +86,7 @@ FORMS = {
     "title.csv": b"Export of the text, 2020\r\n\r\n" + table(";", ("ID", "TEXT")),
     "excel.csv": table().decode().encode("utf-16"),
     "table.txt": table(),
+    "spaces.csv": re.sub(rb"(?m)^(id|\d),", rb"\1, ", table()).replace(b"  spaced ", b' " spaced "'),
     "a.parquet": columnar(pq.ParquetWriter),
     "parquet.jsonl": columnar(pq.ParquetWriter, name="Text"),
     "a.parquet.gz": gzip.compress(columnar(pq.ParquetWriter)),

@@ -1,0 +1,33 @@
+"""What released versions wrote must open, whole, for ever. Never edit or regenerate a v*/ folder: add the next."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import lmshard
+from tests.support import pack, run
+
+RELEASES = sorted(Path(__file__).parent.glob("v*/"))
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_datasets(release, tmp_path):
+    for name, splits in json.loads((release / "documents.json").read_text()).items():
+        data = lmshard.open(release / name)
+        for split, expected in splits.items():
+            documents = data.documents(split)
+            assert [[d.row, data.decode(d.tokens), data.decode(d.tokens[d.loss_mask])] for d in documents] == expected
+        run("verify", data.path)
+        run("inspect", data.path)
+    run("verify", pack(lmshard.open(release / "chat"), tmp_path / "packed", "--seq-len", 64).path)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_loader_states_stand_for_the_same_batches(release, monkeypatch):
+    monkeypatch.chdir(release)
+    for case in map(json.loads, (release / "states.jsonl").read_text().splitlines()):
+        loader = lmshard.Loader(case["data"], batch_size=3, **case["options"])
+        loader.load_state_dict(case["state"])
+        for expected in case["batches"]:
+            assert {name: values.tolist() for name, values in next(loader).items()} == expected
