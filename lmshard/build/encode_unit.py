@@ -14,7 +14,6 @@ from lmshard.encode.encoders import load_encoder
 from lmshard.encode.engine import AuditedEngine, Mismatch
 from lmshard.encode.model import Encoded, Encoding
 from lmshard.executors.task import Report
-from lmshard.format.atomic import atomic_file
 from lmshard.format.events import NOTES, Event, is_bad
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Choice
@@ -189,7 +188,7 @@ class _PartWriter(ExitStack):
         self._entries: list[Array] = []
         self._masks: list[Array] = []
         self._events: list[FileEvent] = []
-        self._file = self.enter_context(atomic_file(store.path(name), store.scratch))
+        self._file = self.enter_context(store.writing(name))
         self.push(self._finish)
 
     def _finish(self, error_type: object, *_: object) -> None:

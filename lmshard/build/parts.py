@@ -5,6 +5,7 @@ A part is tokens, index, mask and events, end to end, and then the sizes of thos
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -31,15 +32,15 @@ class Store(Struct, frozen=True):
     folder: str
     kind: str
     dtype: str
+    durable: bool = True
 
     @property
     def columns(self) -> np.dtype[np.void]:
         """The index's, and a key: the content hash at first, and the shuffle's once there is one."""
         return np.dtype([*layout.index_dtype(self.kind).descr, ("key", "<i8")])
 
-    @property
-    def scratch(self) -> Path:
-        return Path(self.folder, SCRATCH)
+    def writing(self, part: str) -> AbstractContextManager[BinaryIO]:
+        return atomic_file(self.path(part), Path(self.folder, SCRATCH), self.durable)
 
     def path(self, part: str) -> Path:
         return Path(self.folder, PARTS, part)
@@ -149,7 +150,7 @@ class Gathered(NamedTuple):
         return copy_ranges([part.mask for part in self.parts], self.which, self.entries["start"], self.entries["end"])
 
     def write_part(self, store: Store, name: str) -> Slice:
-        with atomic_file(store.path(name), store.scratch) as file:
+        with store.writing(name) as file:
             file.writelines(chunk.data for chunk in self.tokens())
             finish_part(file, laid_end_to_end(self.entries), self.masks() if layout.has_masks(store.kind) else ())
         return Slice(name, int(self.lengths.sum()), len(self.entries))

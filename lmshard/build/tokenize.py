@@ -21,6 +21,8 @@ from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.manifest import Contents, Manifest, TokenizerEntry
 
+_SHORT_RUN_BYTES = 1 << 30
+
 
 def tokenize(options: TokenizeOptions, run: RunOptions, observer: Observer) -> Outcome:
     check_run(run)
@@ -39,7 +41,7 @@ def build_dataset(plan: Plan, stages: Stages) -> Manifest:
     if any("strftime_now" in source for source in plan.templates.values()):
         now = datetime.fromtimestamp(int(os.environ.get("SOURCE_DATE_EPOCH") or time.time()))
         recipe["template_time"] = workspace.settle("template_time", now.isoformat())
-    encoding, store = encoding_of(recipe, plan.templates), Store(str(workspace.folder), recipe["kind"], recipe["dtype"])
+    encoding, store = encoding_of(recipe, plan.templates), _store(plan, stages)
 
     corpus = stages.once("corpus", Corpus, lambda: encode_corpus(plan, encoding, store, stages))
     free_unused_parts(corpus, stages)
@@ -67,6 +69,14 @@ def build_dataset(plan: Plan, stages: Stages) -> Manifest:
     if plan.templates:
         files[layout.CHAT_TEMPLATES] = json.dumps(plan.templates, indent=1).encode()
     return commit(workspace, contents, shards, files)
+
+
+def _store(plan: Plan, stages: Stages) -> Store:
+    """A short local run is cheaper to repeat after a power cut than to guard against one. Shards are always flushed."""
+    sizes = [item.size for item in (*plan.inputs, *plan.val_inputs)]
+    short = stages.executor.shares_memory and None not in sizes and sum(filter(None, sizes)) <= _SHORT_RUN_BYTES
+    durable = not (short and stages.workspace.rely_on_memory())
+    return Store(str(stages.workspace.folder), plan.recipe["kind"], plan.recipe["dtype"], durable)
 
 
 def validation_target(options: TokenizeOptions, tokens: int) -> int:

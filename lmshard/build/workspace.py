@@ -48,6 +48,7 @@ class Job(Struct):
     inputs: list[InputEntry]
     settled: dict[str, Any] = {}
     stopped_on_input: bool = False
+    boot: str | None = None  # of the machine in whose memory alone some parts may be
 
 
 def read_job(out: Path) -> Job | None:
@@ -75,6 +76,12 @@ class Workspace:
     def revise(self, name: str, value: Any) -> None:
         self._job.settled[name] = value
         self.save()
+
+    def rely_on_memory(self) -> bool:
+        """Allow parts that are not flushed. After a reboot, or on another machine, the job then starts again."""
+        self._job.boot = _boot()
+        self.save()
+        return self._job.boot is not None
 
     def save(self) -> None:
         write_file(self.out / layout.WORK / _JOB, msgspec.json.encode(self._job))
@@ -108,7 +115,7 @@ def open_workspace(out: Path, request: Request, overwrite: bool, successor: bool
                 raise LmshardError(f"lmshard {job.version} began {out}. Finish with that version, or pass --overwrite.")
             if not job.stopped_on_input:
                 _require_same(out, job.options, job.inputs, request)
-        else:
+        if job is None or overwrite or job.boot not in (None, _boot()):
             _discard(out)
             job = Job(__version__, uuid.uuid4().hex[:12], {}, [])
         job.options, job.inputs, job.stopped_on_input = request.options, request.inputs, False
@@ -124,6 +131,13 @@ def open_workspace(out: Path, request: Request, overwrite: bool, successor: bool
             job.stopped_on_input = True
             workspace.save()
             raise
+
+
+def _boot() -> str | None:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return None
 
 
 def remove_work(out: Path) -> None:

@@ -34,7 +34,7 @@ def atomic_file(path: Path, scratch: Path | None = None, durable: bool = True) -
     """Write under a unique name in `scratch`, then rename: two writers of the same bytes cannot harm each other."""
     temporary = (scratch or path.parent) / f".{uuid.uuid4().hex}.tmp"
     try:
-        with _WriteBehind(io.FileIO(temporary, "xb")) as file:
+        with (_WriteBehind if durable else io.BufferedWriter)(io.FileIO(temporary, "xb")) as file:
             yield file
             if durable:
                 file.flush()

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 import lmshard
-from lmshard.build import stages
+from lmshard.build import stages, workspace
 from lmshard.executors import task
 from lmshard.executors.local import LocalExecutor
 from tests.support import (
@@ -242,3 +242,12 @@ def test_overwrite_removes_only_what_lmshard_wrote(tokenize, tmp_path, corpus):
     tokenize.error(corpus, "--overwrite", out=tmp_path / "app")
     assert [path.read_text() for path in mine] == ["mine"] * 5
     assert decoded(lmshard.open(out)) == ["new"]
+
+
+def test_unflushed_parts_are_not_trusted_after_a_reboot(tokenize, tmp_path, corpus, monkeypatch):
+    broken, out = write(tmp_path / "b.jsonl", "{broken\n"), tmp_path / "out"
+    tokenize.error(corpus, broken, out=out)
+    for part in out.glob("lmshard-work/*/parts/*"):
+        part.write_bytes(bytes(part.stat().st_size))
+    monkeypatch.setattr(workspace, "_boot", lambda: "another")
+    assert files(tokenize(corpus, out=out)) == files(tokenize(corpus))
