@@ -18,7 +18,7 @@ from lmshard.executors.cpus import usable_cpus
 from lmshard.executors.local import LocalExecutor
 from lmshard.executors.ray import RayExecutor
 from lmshard.executors.slurm import Detached, SlurmExecutor, write_private
-from lmshard.executors.slurm_client import SlurmOptions, require_slurm
+from lmshard.executors.slurm_client import require_slurm
 from lmshard.executors.task import Executor
 from lmshard.format.atomic import write_file
 from lmshard.format.manifest import Manifest
@@ -90,7 +90,7 @@ def _executor(workspace: Workspace, run: RunOptions, handover: Handover | None, 
         path = workspace.folder / "handover.json"
         write_private(path, msgspec.json.encode(handover))
         command = [sys.executable, "-m", "lmshard", SUCCESSOR_COMMAND, str(path)]
-    options: SlurmOptions = run.slurm
+    options = run.slurm
     if run.workers and not options.concurrency:
         options = msgspec.structs.replace(options, concurrency=max(1, run.workers // (options.cpus or 1)))
     return SlurmExecutor(workspace.folder, options, command, fresh=not successor)

@@ -62,7 +62,6 @@ class UnitSummary(Struct, gc=False, omit_defaults=True):
     fallback: str | None
     parts: list[PartSummary]
     files: list[FileSummary]
-    audited: int = 0
     fault: Fault | None = None
     stopped_on_record: bool = False
     choice: Choice | None = None
@@ -84,24 +83,19 @@ class EncodeUnit(Struct, frozen=True):
     def run(self, report: Report) -> UnitSummary:
         """Faults are returned, not raised: only the driver knows whether they lie before the end of the run."""
         encoder = load_encoder(self.tokenizer, self.encoding, self.fast)
-        engine, summary = (
-            AuditedEngine(encoder.engine),
-            UnitSummary(encoder.engine.name, encoder.engine.fallback, [], []),
-        )
+        engine = AuditedEngine(encoder.engine)
+        summary = UnitSummary(encoder.engine.name, encoder.engine.fallback, [], [])
         subjects: dict[str, str] = {}
         widest = 0
         with _PartWriter(self, summary.parts) as writer:
             try:
                 for file, batch, bytes_read in self._batches(summary.files):
-                    fields = batch.fields or (
-                        field_names(batch.values[0]) if self.reading.columns and batch.values else []
-                    )
                     encoded = encoder.encode(batch.rows, batch.values, engine)
                     events = batch.events + encoded.events
                     if any(event.reason in NOTES for event in events):  # a note is about a document
                         kept = set(encoded.rows.tolist())
                         events = [event for event in events if event.reason not in NOTES or event.row in kept]
-                    _tally(summary.files[file], encoded, events, fields)
+                    _tally(summary.files[file], batch, encoded, events)
                     writer.add(file, encoded, sorted(events, key=lambda event: event.row))
                     subjects |= encoded.subjects
                     widest = max([widest, *encoded.columns.get("choices", ())])
@@ -113,7 +107,6 @@ class EncodeUnit(Struct, frozen=True):
                 summary.fault = Fault(str(error), error.line)
             except Mismatch:
                 summary.fault = Fault("the fast engine differed from the reference on a document", mismatch=True)
-        summary.audited = engine.audited
         if isinstance(encoder, ChoiceEncoder):
             summary.choice = {
                 "letter_ids": encoder.letter_ids[:widest],
@@ -133,12 +126,13 @@ class EncodeUnit(Struct, frozen=True):
             before += item.size or 0
 
 
-def _tally(file: FileSummary, encoded: Encoded, events: list[Event], fields: list[str]) -> None:
+def _tally(file: FileSummary, batch: Batch, encoded: Encoded, events: list[Event]) -> None:
     reasons = Counter(event.reason for event in events)
     file.with_field += len(encoded.rows) + reasons["blank"] + reasons["null"]
     file.without_field += reasons["missing_field"]
     if reasons["missing_field"] and not file.fields:
-        file.fields = fields
+        whole_records = (value for value in batch.values if isinstance(value, dict))
+        file.fields = batch.fields or field_names(next(whole_records, {}))
 
 
 class _PartWriter(ExitStack):
@@ -164,13 +158,8 @@ class _PartWriter(ExitStack):
         assert self._file
         self._file.write(encoded.tokens.data)
         entries = np.zeros(len(encoded.rows), self._columns)
-        for name, column in {
-            "end": encoded.lengths,
-            "file": file,
-            "row": encoded.rows,
-            "key": encoded.keys,
-            **encoded.columns,
-        }.items():
+        columns = {"end": encoded.lengths, "file": file, "row": encoded.rows, "key": encoded.keys, **encoded.columns}
+        for name, column in columns.items():
             entries[name] = column
         self._entries.append(entries)
         self._masks += [] if encoded.mask is None else [encoded.mask]

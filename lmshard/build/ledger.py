@@ -12,9 +12,6 @@ from lmshard.format.events import NOTES, Event, is_bad
 from lmshard.format.manifest import Accounting
 from lmshard.sources.model import Input, Reading, Unit
 
-_LINE_FORMATS = ("jsonl",)
-_SKIP = ", or pass --on-error skip"
-
 
 class EngineMismatch(Exception):
     """Nothing that the fast engine made in this run can be trusted."""
@@ -55,7 +52,7 @@ class Ledger:
         for number, file in enumerate(summary.files[:last_file], first_file):
             self._follow_file(number, file)
         if summary.fault and not self.full:
-            by_lines = summary.files[-1].format in _LINE_FORMATS
+            by_lines = summary.files[-1].format == "jsonl"
             line = summary.fault.line or (self._so_far.rows + 1) * by_lines
             where = f", line {line}" if line else f", after row {self._so_far.rows}" * bool(self._so_far.rows)
             raise BadInput(f"{self._inputs[self._file].name}{where}: {summary.fault.detail}.")
@@ -67,10 +64,8 @@ class Ledger:
             wanted = " or ".join(map(repr, self._reading.text_fields))
             remedy = "Name the right one with --text-field"
             if self._reading.columns:
-                wanted, remedy = (
-                    f"that a {self._store.kind} record needs",
-                    "Check --kind and the flags that name fields",
-                )
+                wanted = f"that a {self._store.kind} record needs"
+                remedy = "Check --kind and the flags that name fields"
             raise BadInput(
                 f"{self._inputs[self._file].name}: no record, from line 1 on, has the field {wanted}. Its fields "
                 f"are: {', '.join(file.fields or ['none'])}. {remedy}."
@@ -101,7 +96,7 @@ class Ledger:
             self._with_bad_records.append((part.name, place, end))
             if not self._skip_bad:
                 name, where, event = next(self._bad_records())
-                raise BadInput(f"{name}, {where}: {event.detail}{_SKIP}.")
+                raise BadInput(f"{name}, {where}: {event.detail}, or pass --on-error skip.")
         self._counts += counts + Counter(skip_docs=first)
         self._documents, self._tokens = self._documents + last - first, self._tokens + tokens
         self.limits = Limits(
@@ -146,7 +141,7 @@ class Ledger:
             for file, event in Part(self._store, part).events:
                 if is_bad(event.reason) and (end is None or (file, event.row) < end):
                     row = event.row + place.row_base
-                    line = row if place.files[file].format in _LINE_FORMATS else event.line
+                    line = row if place.files[file].format == "jsonl" else event.line
                     where = f"line {line}" if line else f"row {row}"
                     yield self._inputs[place.file_base + file].name, where, event._replace(row=row, line=line)
 

@@ -87,11 +87,21 @@ def fan_ins(runs: int, most: int) -> list[int]:
     return factors
 
 
+def _runs(tokens: int, documents: int, sizes: Sizes) -> int:
+    return max(-(-tokens // sizes.run_tokens), -(-documents // (2 * sizes.part_documents)))
+
+
+def passes(tokens: int, documents: int, sizes: Sizes) -> int:
+    """How often a shuffle copies the corpus."""
+    runs = _runs(tokens, documents, sizes)
+    return 1 if runs <= sizes.direct_runs else 1 + len(fan_ins(runs, sizes.fan_in))
+
+
 def shuffle(store: Store, slices: list[Slice], seed: int, sizes: Sizes, keep: set[str], stages: Stages) -> list[Slice]:
     """The same documents in their shuffled order. Each pass frees the one before, except for the parts in `keep`."""
     tokens, documents = total_tokens(slices), sum(piece.documents for piece in slices)
     width = np.dtype(store.dtype).itemsize
-    count = max(-(-tokens // sizes.run_tokens), -(-documents // (2 * sizes.part_documents)))
+    count = _runs(tokens, documents, sizes)
     if count <= sizes.direct_runs:  # small enough for every task to look at all of it
         factors, count = [], max(count, min(2, len(slices)))
         first = [SortStretch(store, slices, 0, seed, share, count, f"shuffle-0-{share}") for share in range(count)]

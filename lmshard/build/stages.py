@@ -35,7 +35,7 @@ class Status(Struct):
 
     stage: str = "plan"
     tasks: int = 0
-    keys: list[str] = []
+    keys: list[str] = []  # of the tasks that were left to do
     weight: int = 0  # of those
     began: float = 0
     error: str | None = None
@@ -124,7 +124,7 @@ class Stages:
 
     def _outcomes(self, pending: list[tuple[Task, bool]]) -> Outcomes:
         for task in (task for task, here in pending if here):
-            receipt = run_task(task)
+            receipt = run_task(task, lambda progress: self.observer.advance(progress.weight, progress.tokens))
             assert receipt is not None
             yield task, receipt
         if elsewhere := [task for task, here in pending if not here]:

@@ -17,7 +17,7 @@ from lmshard.errors import LmshardError
 from lmshard.executors import task
 from lmshard.executors.slurm import live_jobs
 from lmshard.format import layout
-from lmshard.format.atomic import write_file
+from lmshard.format.atomic import sync_path, write_file
 from lmshard.format.manifest import InputEntry, Manifest, read_manifest
 from lmshard.version import __version__
 
@@ -131,6 +131,14 @@ def open_workspace(out: Path, request: Request, overwrite: bool, successor: bool
             job.stopped_on_input = True
             workspace.save()
             raise
+        except KeyboardInterrupt:
+            if job.boot is not None:  # a pre-empted job may come back on another machine
+                with suppress(OSError):
+                    for part in (workspace.folder / PARTS).iterdir():
+                        sync_path(part)
+                    job.boot = None
+                    workspace.save()
+            raise
 
 
 def _boot() -> str | None:
@@ -157,18 +165,19 @@ def _refuse_live_jobs(out: Path, job: Job) -> None:
 def _refuse_strangers(out: Path, names: list[str]) -> None:
     for path in (out / name for name in names):
         if path.is_file() or (path.is_dir() and any(path.iterdir())):
-            raise LmshardError(f"{path} is in the way, and lmshard did not write it. Move it, or choose another -o.")
+            raise _in_the_way(path)
+
+
+def _in_the_way(path: Path) -> LmshardError:
+    return LmshardError(f"{path} is in the way, and lmshard did not write it. Move it, or choose another -o.")
 
 
 def _discard(out: Path) -> None:
     """Remove what lmshard wrote, and nothing else. The work folder marks the rest as ours until it is gone."""
-    files = [
-        (folder, name) for folder in _SHARD_FOLDERS if (out / folder).is_dir() for name in os.listdir(out / folder)
-    ]
-    if stranger := next((f"{folder}/{name}" for folder, name in files if not layout.is_shard_file(folder, name)), None):
-        raise LmshardError(
-            f"{out / stranger} is in the way, and lmshard did not write it. Move it, or choose another -o."
-        )
+    for folder in _SHARD_FOLDERS:
+        for name in os.listdir(out / folder) if (out / folder).is_dir() else ():
+            if not layout.is_shard_file(folder, name):
+                raise _in_the_way(out / folder / name)
     work = out / layout.WORK
     work.mkdir(exist_ok=True)
     (work / _JOB).unlink(missing_ok=True)

@@ -7,11 +7,14 @@ import numpy as np
 
 from lmshard.encode.control import ControlTokens
 from lmshard.encode.conversation import Conversation, bad, parse_conversation
-from lmshard.encode.engine import AuditedEngine, Engine, Mismatch
+from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.encode.model import Encoded, Encoding, content_keys, frame, row_array
 from lmshard.encode.offsets import Aligner, Span, tokens_under
 from lmshard.encode.template import ChatTemplate, Rendering
 from lmshard.format.events import BadRecord, Event
+from lmshard.format.layout import Array
+
+_NOTHING = "the conversation has no assistant turn to train on. Remove it, or pass --train-on all"
 
 
 class _Rendered(NamedTuple):
@@ -47,21 +50,8 @@ class ChatEncoder:
         flat = engine.encode(texts, keys)
 
         kept, documents, masks = [], [flat.ids[:0]], [np.zeros(0, bool)]
-        for place, (item, ids) in enumerate(zip(rendered, np.split(flat.ids, np.cumsum(flat.lengths)[:-1]))):
-            if item.disguised:
-                ids, offsets = self._control.encode(item.text)
-            mask = np.full(len(ids), self._train_on == "all")
-            if item.spans:
-                try:
-                    under = (
-                        tokens_under(offsets, item.spans)
-                        if item.disguised
-                        else self._aligner.align(item.text, ids, item.spans)
-                    )
-                except ValueError:
-                    raise Mismatch(place) from None
-                for first, last in under:
-                    mask[first:last] = True
+        for place, (item, fast_ids) in enumerate(zip(rendered, np.split(flat.ids, np.cumsum(flat.lengths)[:-1]))):
+            ids, mask = self._masked(item, fast_ids)
             if not mask[1:].any():
                 events.append(Event(item.row, "nothing_to_train", _NOTHING))
                 continue
@@ -75,6 +65,17 @@ class ChatEncoder:
         columns = {"first_trained": np.array([mask[1:].argmax() + 1 for mask in masks[1:]], np.int64)}
         numbers = row_array([rendered[place].row for place in kept])
         return Encoded(numbers, tokens, lengths, keys[kept], np.concatenate(masks), columns, events)
+
+    def _masked(self, item: _Rendered, ids: Array) -> tuple[Array, Array]:
+        if item.disguised:
+            ids, offsets = self._control.encode(item.text)
+            trained = tokens_under(offsets, item.spans)
+        else:
+            trained = self._aligner.align(item.text, ids, item.spans) if item.spans else []
+        mask = np.full(len(ids), self._train_on == "all")
+        for first, last in trained:
+            mask[first:last] = True
+        return ids, mask
 
     def _render(self, row: int, conversation: Conversation) -> _Rendered:
         if not conversation.messages:
@@ -94,9 +95,6 @@ class ChatEncoder:
         answers = [] if self._train_on == "all" else list(template.answers(conversation, rendering))
         spans = [span for place, span in answers if self._train_on == "assistant" or place == answers[-1][0]]
         return _Rendered(row, rendering.text, sorted(span for span in spans if span[0] < span[1]), disguised)
-
-
-_NOTHING = "the conversation has no assistant turn to train on. Remove it, or pass --train-on all"
 
 
 def _require_rendered(conversation: Conversation, rendering: Rendering) -> None:

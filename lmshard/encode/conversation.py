@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from lmshard.encode.record import field_of
+from lmshard.encode.record import MESSAGE_LISTS, field_of
 from lmshard.format.events import BadRecord
 
 Message = dict[str, Any]
@@ -43,7 +43,7 @@ def parse_conversation(record: dict[str, Any]) -> Conversation:
 
 
 def _turns(record: dict[str, Any]) -> list[Any]:
-    for name in ("messages", "conversations", "conversation"):
+    for name in MESSAGE_LISTS:
         if record.get(name) is not None:
             turns = _parsed(record[name], name)
             if not isinstance(turns, list):
@@ -63,7 +63,7 @@ def _turns(record: dict[str, Any]) -> list[Any]:
             for role, half in halves
             for turn in (half if isinstance(half, list) else [{"role": role, "content": half}])
         ]
-    raise BadRecord("null" if record.keys() & {"messages", "conversations"} else "missing_field", "")
+    raise BadRecord("null" if record.keys() & MESSAGE_LISTS else "missing_field", "")
 
 
 def _message(turn: Any) -> Message:
@@ -102,19 +102,18 @@ def _content(content: Any) -> str:
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
-    if isinstance(call, dict) and call.get("function") is None:
-        call = {"type": "function", "function": {key: call[key] for key in call if key != "id"}} | {
-            key: call[key] for key in call if key == "id"
-        }
-    function = call["function"] if isinstance(call, dict) else None
+    call = {key: value for key, value in call.items() if value is not None} if isinstance(call, dict) else {}
+    if "function" not in call:  # a bare name and arguments, as ShareGPT has them
+        function = {key: call.pop(key) for key in ("name", "arguments") if key in call}
+        call = {"type": "function", **call, "function": function}
+    function = call["function"]
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise bad("a tool call has no name. Fix the record")
+    if "arguments" not in function and (call.keys() | function.keys()) & {"parameters", "args", "input"}:
+        raise bad("a tool call's arguments have another name. Rename them to 'arguments'")
     # Templates expect an object, and some would quote a string a second time.
     arguments = _parsed(function.get("arguments") or {}, "a tool call's arguments")
-    return {
-        **{key: value for key, value in call.items() if value is not None},
-        "function": {**function, "arguments": arguments},
-    }
+    return call | {"function": function | {"arguments": arguments}}
 
 
 def _parsed(value: Any, what: str) -> Any:

@@ -24,10 +24,7 @@ class Flat(NamedTuple):
 
 
 class Mismatch(Exception):
-    """The fast engine gave other ids than the reference, for the text at this place in a batch."""
-
-    def __init__(self, place: int) -> None:
-        self.place = place
+    """The fast engine gave other ids than the reference."""
 
 
 class Engine:
@@ -120,7 +117,7 @@ class AuditedEngine:
     """Checks a share of one unit's text against the reference. The choice depends on the content alone."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._owed, self.audited = engine, 0.0, 0
+        self._engine, self._owed = engine, 0.0
 
     def encode(self, texts: list[str], keys: Array) -> Flat:
         """`keys` are the texts' content hashes."""
@@ -138,7 +135,6 @@ class AuditedEngine:
                 text = text[:_AUDIT_CHARACTERS]
                 ids = self._engine.encode([text]).ids
             if not np.array_equal(ids, self._engine.encode_reference([text]).ids):
-                raise Mismatch(place)
+                raise Mismatch
             self._owed -= len(text)
-            self.audited += len(text)
         return flat

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lmshard.encode.engine import Engine
+from lmshard.encode.engine import Engine, Mismatch
 from lmshard.format.layout import Array
 
 Span = tuple[int, int]
@@ -40,7 +40,7 @@ class Aligner:
                 return list(zip(firsts.tolist(), lasts.tolist()))
         encoding = self._engine.reference.encode(text, add_special_tokens=False)
         if encoding.ids != ids.tolist():
-            raise ValueError("the engines disagree")
+            raise Mismatch
         return tokens_under(np.array(encoding.offsets, np.int64).reshape(-1, 2), spans)
 
     @cached_property

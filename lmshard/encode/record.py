@@ -4,13 +4,8 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-_CHAT_SHAPES = (
-    ("messages",),
-    ("conversations",),
-    ("conversation",),
-    ("instruction", "output"),
-    ("prompt", "completion"),
-)
+MESSAGE_LISTS = ("messages", "conversations", "conversation")
+_CHAT_SHAPES = (*((name,) for name in MESSAGE_LISTS), ("instruction", "output"), ("prompt", "completion"))
 _CHAT_EXTRAS = ("input", "history", "system", "tools", "chat_template_kwargs")
 
 
@@ -35,18 +30,18 @@ def columns_of(kind: str, choice_fields: tuple[str, ...]) -> tuple[str, ...] | N
 
 def guess_kind(records: Iterable[dict[str, Any]], choice_fields: tuple[str, ...]) -> str:
     """A list of messages wins over a text, which is often only its rendering. A text wins over all else."""
+    question, choices = choice_fields[:2]
     for record in records:
-        present = {
-            name
-            for name in (*(columns_of("chat", ()) or ()), *choice_fields[:2], "A", "text", "content")
-            if field_of(record, name) is not None
-        }
-        if any(isinstance(field_of(record, shape[0]), list) for shape in _CHAT_SHAPES[:3]):
+        if any(isinstance(field_of(record, name), list) for name in MESSAGE_LISTS):
             return "chat"
-        if present & {"text", "content"}:
+        if _has(record, "text") or _has(record, "content"):
             return "text"
-        if choice_fields[0] in present and present & {choice_fields[1], "A"}:
+        if _has(record, question, choices) or _has(record, question, "A"):
             return "choice"
-        if any(present.issuperset(shape) for shape in _CHAT_SHAPES):
+        if any(_has(record, *shape) for shape in _CHAT_SHAPES):
             return "chat"
     return "text"
+
+
+def _has(record: dict[str, Any], *names: str) -> bool:
+    return all(field_of(record, name) is not None for name in names)

@@ -160,7 +160,7 @@ class SlurmExecutor:
         while live:
             # The controller is shared with everyone: ask less often as the wait grows.
             pause = min(_LONGEST_POLL_SECONDS, 0.25 + (time.monotonic() - began) / 30)
-            time.sleep(min(pause, 2) if pending else 0.1)
+            time.sleep(min(pause, 2))
             if time.monotonic() - asked >= pause or not pending:
                 asked, live = time.monotonic(), self._live()
             for key in os.listdir(first.path(DONE).parent):

@@ -8,7 +8,7 @@ import importlib
 import os
 import socket
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -58,6 +58,7 @@ class Task(Struct, frozen=True, gc=False):
             return None
 
 
+Listener = Callable[[Progress], None]
 Outcomes = Generator[tuple[Task, bytes] | None, None, None]
 
 
@@ -73,25 +74,27 @@ class Executor(Protocol):
 class Report:
     """How a running task says how far it has got."""
 
-    def __init__(self, task: Task | None = None) -> None:
-        self._task, self._due = task, 0.0
+    def __init__(self, task: Task, listener: Listener | None) -> None:
+        self._task, self._listener, self._due = task, listener, 0.0
         self.tokens = 0
 
     def __call__(self, weight: int, tokens: int) -> None:
         self.tokens = tokens
-        if self._task and time.monotonic() >= self._due:
+        if time.monotonic() >= self._due:
             self._due = time.monotonic() + _REPORT_SECONDS
             progress = Progress(min(weight, self._task.weight), tokens, socket.gethostname())
             scratch = Path(self._task.folder, SCRATCH)
             write_file(self._task.path(RUNNING), msgspec.json.encode(progress), scratch, durable=False)
+            if self._listener:
+                self._listener(progress)
 
 
-def run_task(task: Task) -> bytes | None:
+def run_task(task: Task, listener: Listener | None = None) -> bytes | None:
     """The task's receipt, or None if its job is over."""
     receipt = task.receipt()
     if receipt is None:
         try:
-            receipt = _attempt(task)
+            receipt = _attempt(task, Report(task, listener))
         except Exception as error:
             # A twin may have finished first, and freed what this one was reading.
             receipt = task.receipt()
@@ -112,10 +115,9 @@ def free_inputs(task: Task) -> None:
             Path(task.folder, name).unlink(missing_ok=True)
 
 
-def _attempt(task: Task) -> bytes:
+def _attempt(task: Task, report: Report) -> bytes:
     module, _, name = task.work.partition(":")
     work: Any = msgspec.json.decode(task.payload, type=getattr(importlib.import_module(module), name))
-    report = Report(task)
     report(0, 0)
     result = msgspec.Raw(msgspec.json.encode(work.run(report)))
     receipt = msgspec.json.encode(Receipt(task.weight, report.tokens, result))

@@ -28,6 +28,14 @@ class Picks(NamedTuple):
     filled: bool  # whether any row may be filling
 
 
+def keep_heap_for(values: int) -> None:
+    """Stop glibc from returning each batch's memory to the kernel, which makes reading several times slower.
+
+    It keeps free memory up to twice the largest block, of under 32 MiB, that has been freed. This one is never touched.
+    """
+    np.empty(min(32 * values, 31 << 20), np.uint8)
+
+
 class Batcher:
     def __init__(self, sources: Sequence[Windows], fields: Sequence[str] | None) -> None:
         self._sources = sources

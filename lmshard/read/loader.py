@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from lmshard.errors import LmshardError
 from lmshard.read.dataset import PathLike
-from lmshard.read.fields import Batch, Batcher
+from lmshard.read.fields import Batch, Batcher, keep_heap_for
 from lmshard.read.mixture import Mixture
 from lmshard.read.ranks import resolve_rank
 from lmshard.read.samples import Questions
@@ -60,6 +60,7 @@ class BaseLoader(Generic[B]):
 
     def _arrays_from(self, position: Position, batch_size: int, seq_len: int) -> Iterator[tuple[Batch, Position]]:
         batcher = self._batcher
+        keep_heap_for(batch_size * seq_len * len(batcher.fields))
         steps = steps_from(self._sequence, position, self.rank, self.world_size, batch_size, seq_len)
         return ((batcher(picks), after) for picks, after in steps)
 

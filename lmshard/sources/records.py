@@ -84,6 +84,8 @@ class Records:
             yield from select_all(read_json(chunks), reading, may_need_repair=True)
         elif form != "text":
             yield from select_all(read_delimited(chunks, form, item.name, reading), reading)
+        elif reading.text_field and not reading.format and names.suggested_format(item.name) != "text":
+            raise BrokenFile("this looks like plain text, which has no --text-field. Name its format with --format")
         elif reading.columns is None:
             yield from read_text(chunks, reading.separator)
         else:

@@ -115,4 +115,6 @@ def huge(bench: Bench) -> Results:
     folder.mkdir()
     for number in range(1, 10_001):
         np.lib.format.open_memmap(folder / f"s_i_{number}_t_{10**8}.npy", "w+", np.uint16, (10**8,))
-    yield output(sys.executable, "-c", FIRST_BATCH, folder)
+    os.sync()
+    runs = [output(sys.executable, "-c", FIRST_BATCH, folder) for _ in range(bench.repeats)]
+    yield {key: statistics.median(run[key] for run in runs) for key in runs[0]}

@@ -19,7 +19,7 @@ from scripts.bench.harness import PEERS, Bench, Results, output, private_mb
 from tests.vocabularies import SMOL
 
 FORMS = {"jsonl": "jsonl", "zst": "jsonl.zst", "parquet": "parquet"}
-SLICE = 32  # slow peers get this fraction of the corpus
+SLICE = 48  # slow peers get this fraction of the corpus
 
 
 def write_corpus(folder: Path, texts: Iterable[str], form: str = "jsonl") -> Path:
@@ -36,33 +36,31 @@ def write_corpus(folder: Path, texts: Iterable[str], form: str = "jsonl") -> Pat
     return folder
 
 
-def extrapolated(bench: Bench, command: Callable[[Path], list[Any]], texts: list[str], form: str = "jsonl") -> float:
-    """The time for all the texts: start-up once, and the rest of a slice's time in proportion."""
-    some = texts[::SLICE]
-    start_up, sliced = (
-        bench.seconds(*command(write_corpus(bench.scratch / f"slice-{form}", part, form))) for part in (some[:4], some)
-    )
-    return start_up + (sliced - start_up) * sum(map(len, texts)) / sum(map(len, some))
+def sliced(
+    bench: Bench, command: Callable[[Path], list[Any]], texts: list[str], form: str = "jsonl"
+) -> tuple[list[Any], Callable[[float], float]]:
+    """The command on a slice, and what its time means for all the texts: start-up once, and the rest in proportion."""
+    some, folder = texts[::SLICE], bench.scratch / f"slice-{form}"
+    start_up = bench.seconds(*command(write_corpus(folder, some[:4], form)))
+    factor = sum(map(len, texts)) / sum(map(len, some))
+    return command(write_corpus(folder, some, form)), lambda seconds: start_up + (seconds - start_up) * factor
 
 
 def against_peers(bench: Bench) -> Results:
     texts = list(bench.texts())
     megabytes = sum(len(text.encode()) for text in texts) / 1e6
     for (name, tokenizer), form in itertools.product((("GPT-2", bench.gpt2), ("Qwen", bench.qwen)), FORMS):
-        commands = {"lmshard": bench.tokenize(bench.corpus / form, tokenizer)}
+        datatrove, scaled = sliced(
+            bench, lambda source, t=tokenizer: [*PEERS, "datatrove", source, t, bench.out], texts, form
+        )
+        commands = {"lmshard": bench.tokenize(bench.corpus / form, tokenizer), "datatrove": datatrove}
         if bench.baseline:
             eos = Tokenizer.from_file(str(tokenizer)).token_to_id("<|endoftext|>")
             commands["baseline"] = [sys.executable, bench.baseline, tokenizer, eos, bench.out, *bench.files(form)]
         times = dict(zip(commands, bench.medians(*commands.values())))
-        times["datatrove"] = extrapolated(
-            bench, lambda source, t=tokenizer: [*PEERS, "datatrove", source, t, bench.out], texts, form
-        )
-        ratios = {
-            f"lmshard / {peer}" if peer == "baseline" else f"{peer} / lmshard": (times[peer] / times["lmshard"])
-            ** (-1 if peer == "baseline" else 1)
-            for peer in times
-            if peer != "lmshard"
-        }
+        times["datatrove"] = scaled(times["datatrove"])
+        ratios = {"datatrove / lmshard": times["datatrove"] / times["lmshard"]}
+        ratios |= {"lmshard / baseline": times["lmshard"] / times["baseline"]} if bench.baseline else {}
         yield {"tokenizer": name, "form": form, "MB": megabytes, **times, **ratios}
 
 
@@ -73,10 +71,10 @@ def against_the_reference(bench: Bench) -> Results:
     cases += [("Llama 2", bench.warmed(bench.llama2), texts)] if bench.llama2 else []
     for name, tokenizer, its_texts in [*cases, ("GPT-2, 100-byte documents", bench.gpt2, short)]:
         source = bench.corpus / "jsonl" if its_texts is texts else write_corpus(bench.scratch / "short", short)
-        fast = bench.seconds(*bench.tokenize(source, tokenizer))
-        slow = extrapolated(
+        reference, scaled = sliced(
             bench, lambda source, t=tokenizer: bench.tokenize(source, t, "--engine", "reference"), its_texts
         )
+        fast, slow = bench.seconds(*bench.tokenize(source, tokenizer)), scaled(bench.seconds(*reference))
         yield {"tokenizer": name, "auto": fast, "reference": slow, "reference / auto": slow / fast}
 
 

@@ -75,6 +75,7 @@ def test_a_killed_run_leaves_no_worker_and_resumes(tokenize, large, victim, how,
     wait_for(lambda: all(map(is_gone, workers)))
     assert_unfinished(out)
     assert not (out / "shards").exists()
+    assert (workspace.read_job(out).boot is None) == (code == 130)  # an orderly end flushes its parts
     done = len(receipts(out))
     assert run_json("status", out)["done"] == done
     resumed = tokenize(large, "--shard-tokens", "500k", "--workers", 3, out=out)

@@ -128,6 +128,11 @@ def test_skipping_lists_each_bad_record(tokenize, tmp_path):
     run("verify", out)
 
 
+def test_a_field_is_not_looked_for_in_plain_text(tokenize, tmp_path):
+    assert "--format" in tokenize.error(write(tmp_path / "export.dat", "row id,body\n1,a\n"), "--text-field", "body")
+    assert tokenize.texts(tmp_path / "export.dat", "--text-field", "body", "--format", "csv") == ["a"]
+
+
 def test_no_documents_at_all(tokenize, tmp_path):
     assert "2 blank" in tokenize.error(write_jsonl(tmp_path / "a.jsonl", ["", " "]))
     assert "No documents" in tokenize.error(write(tmp_path / "empty.jsonl", ""))
