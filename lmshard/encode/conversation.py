@@ -113,7 +113,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
         raise bad("a tool call's arguments have another name. Rename them to 'arguments'")
     # Templates expect an object, and some would quote a string a second time.
     arguments = _parsed(function.get("arguments") or {}, "a tool call's arguments")
-    return call | {"function": function | {"arguments": arguments}}
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _parsed(value: Any, what: str) -> Any:
