@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -100,10 +101,16 @@ def run_json(*arguments, code=0):
     return json.loads(run(*arguments, "--json", code=code).stdout)
 
 
-def spawn(*arguments, env=None, **options):
+def spawn(*arguments, env=None, preexec_fn=None, **options):
     """The command line, as a process of its own."""
+
+    def prepare():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's background jobs ignore it, and children inherit that
+        if preexec_fn:
+            preexec_fn()
+
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    return subprocess.Popen([*COMMAND, *map(str, arguments)], env=os.environ | (env or {}), **pipes)
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], env=os.environ | (env or {}), preexec_fn=prepare, **pipes)
 
 
 def finish(process, code=0, timeout=240):
