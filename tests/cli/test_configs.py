@@ -1,54 +1,206 @@
-"""Each shipped config from end to end, and the recipe that the manual gives for it."""
+"""Each shipped config from end to end, and what the manual's recipe for it promises."""
 
+import gzip
 import re
 
+import numpy as np
 import pytest
 import zstandard
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 import lmshard
 from tests import vocabularies
 from tests.sources.servers import Server
-from tests.support import ROOT, conversations, jsonl, library_texts, questions, run, write, write_jsonl
+from tests.support import ROOT, conversations, ids, jsonl, library_texts, questions, rows, run, write, write_jsonl
 
-NAMES = ["fineweb-gpt2", "fineweb-edu-qwen3", "dolma-olmo", "slimpajama", "ultrachat-sft", "mmlu"]
-UNREACHABLE = {"fineweb-edu-qwen3": vocabularies.qwen, "dolma-olmo": lambda _: "EleutherAI/pythia-70m"}
+NEOX = "EleutherAI/pythia-70m"
+IGNORED = -100
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def texts():
+    return library_texts(3000)
+
+
+def build(name, *arguments):
+    """Run a config's commands, and open what `tokenize` wrote."""
+    config = ROOT / f"configs/{name}.yaml"
+    run("tokenize", "--config", config, *arguments)
+    if "pack:" in config.read_text():
+        run("pack", "--config", config)
+    outs = re.findall(r"^ *out: (\S+)", config.read_text(), re.MULTILINE)
+    for out in outs:
+        run("verify", out)
+    return lmshard.open(outs[0])
+
+
+def recipe(name, **given):
+    """Run the Python block of a config's recipe, and return its variables."""
+    sections = (ROOT / "docs/recipes.md").read_text().split("\n## ")
+    (section,) = (part for part in sections if f"--config configs/{name}.yaml" in part)
+    (code,) = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    exec(code, names := {"lmshard": lmshard, **given})
+    return names
+
+
+def shapes(batch):
+    return {name: values.shape for name, values in batch.items()}
+
+
+def with_eos(tokenizer, texts):
+    return [[*tokens, tokenizer.eos_token_id] for tokens in tokenizer(texts)["input_ids"]]
+
+
+def assert_sampled(data, expected):
+    """Each row of the input is in exactly one split, with the expected ids."""
+    assert rows(data, "val")
+    assert sorted(rows(data) + rows(data, "val")) == list(range(1, len(expected) + 1))
+    for split in ("train", "val"):
+        assert ids(data, split) == [expected[row - 1] for row in rows(data, split)]
+
+
+def assert_windows(batch, documents, seq_len):
+    """Each row, with its last target, is another window of the joined documents."""
+    stream = np.concatenate(documents).tolist()
+    windows = {tuple(stream[at : at + seq_len + 1]) for at in range(0, len(stream), seq_len)}
+    served = {(*inputs, targets[-1]) for inputs, targets in zip(batch["input_ids"].tolist(), batch["targets"].tolist())}
+    assert len(served) == len(batch["input_ids"])
+    assert served <= windows
+    assert (batch["targets"][:, :-1] == batch["input_ids"][:, 1:]).all()
+
+
+def scored(loader):
+    return [token for batch in loader for token in batch["targets"].ravel().tolist() if token != IGNORED]
 
 
 def test_every_config_is_tested():
-    assert sorted(path.stem for path in (ROOT / "configs").iterdir()) == sorted(NAMES)
+    for path in (ROOT / "configs").iterdir():
+        assert f"test_{path.stem.replace('-', '_')}" in globals()
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_config(tmp_path, monkeypatch, name):
-    monkeypatch.chdir(tmp_path)
-    config, texts, arguments = ROOT / f"configs/{name}.yaml", library_texts(3000), []
+def test_fineweb_gpt2(tmp_path, texts):
+    data = build("fineweb-gpt2", write_jsonl(tmp_path / "in.jsonl", texts))
+    assert_sampled(data, with_eos(AutoTokenizer.from_pretrained(vocabularies.GPT2), texts))
+    assert (data.dtype, rows(data)) == (np.uint16, sorted(rows(data)))
+    assert len(data.tokens("val")) == pytest.approx(data.manifest["accounting"]["tokens"] / 100, rel=0.5)
+
+    names = recipe("fineweb-gpt2")
+    assert shapes(names["batch"]) == {"input_ids": (8, 1024), "targets": (8, 1024)}
+    assert_windows(names["batch"], ids(data), 1024)
+    assert names["loader"].position == 10 * 16 * 256 // 1024 + 10 * 8
+
+
+def test_fineweb_edu_qwen3(tmp_path, texts):
+    path = vocabularies.qwen(tmp_path / "tokenizer.json")  # a stand-in, given the real one's EOS
+    write(tmp_path / "tokenizer_config.json", '{"eos_token": "<|im_end|>"}')
+    data = build("fineweb-edu-qwen3", write_jsonl(tmp_path / "in.jsonl", texts), "--tokenizer", path)
+    reference = Tokenizer.from_file(str(path))
+    assert_sampled(data, [reference.encode(text + "<|endoftext|>").ids for text in texts])
+    assert data.dtype == np.uint32
+    assert rows(data) != sorted(rows(data))
+    packed = lmshard.open("out/fineweb-edu-qwen3-32k")
+    for split in ("train", "val"):
+        assert sorted(ids(packed, split)) == sorted(ids(data, split))
+
+    batch = recipe("fineweb-edu-qwen3")["batch"]
+    edges = batch.pop("cu_seqlens")
+    assert shapes(batch) == dict.fromkeys(["input_ids", "labels", "position_ids"], (1, 32768))
+    assert (edges[0], edges[-1]) == (0, 32768)
+    segments = list(zip(*(np.split(batch[name][0], edges[1:-1]) for name in ("input_ids", "labels", "position_ids"))))
+    if (segments[-1][1] == IGNORED).all():  # padding
+        segments.pop()
+    assert len(segments) > 1
+    documents = ids(data)
+    for tokens, labels, positions in segments:
+        assert tokens.tolist() in documents
+        assert labels.tolist() == [IGNORED, *tokens[1:]]
+        assert positions.tolist() == list(range(len(tokens)))
+
+
+def test_dolma_olmo(tmp_path, texts):
     with Server() as server:
-        if name == "dolma-olmo":
-            server.files = {f"/{n}.json.gz": jsonl(texts[n::3]) for n in range(3)}
-            write(tmp_path / "dolma-v1_7.txt", "\n".join(server.url + path for path in server.files))
-            write(tmp_path / "dolma-held-out.txt", f"{server.url}/2.json.gz")
-        elif name == "slimpajama":
-            for n, folder in enumerate(["train/chunk1", "train/chunk2", "validation/chunk1"]):
-                write(
-                    tmp_path / f"SlimPajama-627B/{folder}/example_0.jsonl.zst", zstandard.compress(jsonl(texts[n::3]))
-                )
-        else:
-            records = {"ultrachat-sft": conversations(100), "mmlu": questions(50)}.get(name, texts)
-            arguments = [write_jsonl(tmp_path / "in.jsonl", records)]
-        if name in UNREACHABLE:
-            arguments += ["--tokenizer", UNREACHABLE[name](tmp_path / "tokenizer.json")]
-        run("tokenize", "--config", config, *arguments)
-    if "pack:" in config.read_text():
-        run("pack", "--config", config)
-    for out in (tmp_path / "out").iterdir():
-        run("verify", out)
-        assert "val" in lmshard.open(out).splits
+        server.files = {f"/{n}.json.gz": gzip.compress(jsonl(texts[n::3])) for n in range(3)}
+        write(tmp_path / "dolma-v1_7.txt", "\n".join(server.url + path for path in server.files))
+        write(tmp_path / "dolma-held-out.txt", f"{server.url}/2.json.gz")
+        data = build("dolma-olmo", "--tokenizer", NEOX)  # a stand-in
+    reference = AutoTokenizer.from_pretrained(NEOX)
+    train, val = with_eos(reference, texts[0::3] + texts[1::3]), with_eos(reference, texts[2::3])
+    assert ids(data, "val") == val
+    assert sorted(ids(data)) == sorted(train)
+    assert len({document.source for document in data.documents()[:50]}) == 2  # shuffled across the files
 
-    (section,) = (
-        part
-        for part in (ROOT / "docs/recipes.md").read_text().split("\n## ")
-        if f"--config configs/{name}.yaml" in part
-    )
-    (code,) = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
-    exec(code, names := {"lmshard": lmshard, "data_parallel_rank": 0, "data_parallel_size": 1})
-    assert names["batch"]["input_ids"].ndim == 2
+    names = recipe("dolma-olmo")
+    batch = names["batch"]
+    assert shapes(batch) == {"input_ids": (4, 1024), "targets": (4, 1024), "text": (4,)}
+    assert_windows(batch, ids(data), 1024)
+    assert batch["text"].tolist() == [reference.decode(row) for row in batch["input_ids"].tolist()]
+    assert scored(names["held_out"]) == np.concatenate(val)[1:].tolist()
+
+
+def test_slimpajama(tmp_path, texts):
+    for n, folder in enumerate(["train/chunk1", "train/chunk2", "validation/chunk1"]):
+        write(tmp_path / f"SlimPajama-627B/{folder}/example_0.jsonl.zst", zstandard.compress(jsonl(texts[n::3])))
+    data, reference = build("slimpajama"), AutoTokenizer.from_pretrained(NEOX)
+    train, val = with_eos(reference, texts[0::3] + texts[1::3]), with_eos(reference, texts[2::3])
+    assert (ids(data), ids(data, "val")) == (train, val)
+
+    names = recipe("slimpajama")
+    assert shapes(names["batch"]) == {"input_ids": (8, 2048), "targets": (8, 2048)}
+    assert names["scored"] == sum(map(len, val)) - 1
+    assert scored(names["val"]) == np.concatenate(val)[1:].tolist()
+    resumed = lmshard.Loader(data, seq_len=2048, epochs=2, rank=1, world_size=3)
+    resumed.load_state_dict(names["state"])
+    assert resumed.position == names["train"].position >= 2 * ((sum(map(len, train)) - 1) // 2048)
+    assert list(resumed) == []
+
+
+def test_ultrachat_sft(tmp_path):
+    chats = [record["messages"] for record in conversations(100)]
+    data = build("ultrachat-sft", write_jsonl(tmp_path / "in.jsonl", [{"messages": chat} for chat in chats]))
+    reference = AutoTokenizer.from_pretrained(vocabularies.SMOL)
+    expected = [reference.apply_chat_template(chat, return_dict=True)["input_ids"] for chat in chats]
+    assert_sampled(data, expected)
+
+    def replica(rank):
+        names = recipe("ultrachat-sft", data_parallel_rank=rank, data_parallel_size=2)
+        return [names["batch"], *names["loader"]]
+
+    first, seen = replica(0), []
+    assert [batch["input_ids"].tolist() for batch in replica(0)] == [batch["input_ids"].tolist() for batch in first]
+    for batch in first + replica(1):
+        assert shapes(batch) == dict.fromkeys(["input_ids", "attention_mask", "labels"], (4, 2048))
+        for tokens, attended, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"]):
+            length, trained = attended.sum(), labels != IGNORED
+            assert attended[:length].all()
+            assert not trained[length:].any()
+            if length:  # else it fills up the last step
+                seen.append(number := expected.index(tokens[:length].tolist()))
+                answers = [turn["content"] + "<|im_end|>" for turn in chats[number] if turn["role"] == "assistant"]
+                assert (labels[trained] == tokens[trained]).all()
+                assert reference.decode(labels[trained].tolist()) == "".join(answers)
+    assert sorted(number + 1 for number in seen) == rows(data)
+
+
+def test_mmlu(tmp_path):
+    records = questions(50)
+    data = build("mmlu", write_jsonl(tmp_path / "in.jsonl", records))
+    reference, expected = AutoTokenizer.from_pretrained(vocabularies.GPT2), []
+    for record in records:
+        choices = "".join(f"{letter}) {choice}\n" for letter, choice in zip("ABCDE", record["choices"]))
+        expected.append(
+            reference.encode(f"Question: {record['question']}\n{choices}Answer: {'ABCDE'[record['answer']]}")
+        )
+    assert (data.splits, ids(data, "val")) == (["val"], expected)
+
+    names = recipe("mmlu")  # it leaves the last step: two questions, and six rows of filling
+    assert names["batch"]["input_ids"].shape == (8, 1024)
+    assert names["answers"].tolist() == [tokens[-1] for tokens in expected[48:]]
+    assert names["subjects"].tolist() == [record["subject"] for record in records[48:]]
+    for row, position, tokens in zip(names["batch"]["input_ids"], names["batch"]["answer_position"], expected[48:]):
+        assert row[: position + 1].tolist() == tokens[:-1]
