@@ -38,9 +38,12 @@ def test_faults_in_transfer_give_the_bytes_of_a_clean_run(tokenize, tmp_path, se
         "a.parquet": parquet(texts * 4),
     }[name]
     server.files[f"/{name}"], server.ranges = data, ranges
-    server.faults = [503, None, "drop", 500, None, "drop", None, 502, "drop"]
+    # The first request to succeed asks for the size. Without ranges, the next one to succeed is the last.
+    server.faults = [503, 408, None, "drop", 500, "drop", 502, "drop", 504]
+    if ranges:  # each drop then makes progress, so more than 7 faults in a row are survived
+        server.faults += ["drop", 500, "drop"]
     assert files(tokenize(f"{server.url}/{name}", "--kind", "text")) == files(tokenize(write(tmp_path / name, data)))
-    assert len(server.faults) < 6
+    assert server.faults == []
 
 
 def test_retry_after_is_honoured_and_attempts_are_bounded(server, monkeypatch):
