@@ -16,10 +16,10 @@ import pytest
 from click.testing import CliRunner
 
 import lmshard
-from lmshard.build.observer import Observer
-from lmshard.build.options import RunOptions, Sizes, TokenizeOptions
-from lmshard.build.tokenize import tokenize
 from lmshard.cli import cli
+from lmshard.jobs.tokenize.job import tokenize
+from lmshard.options.jobs import RunOptions, Sizes, TokenizeOptions
+from lmshard.runner.observer import Observer
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "lmshard"]

@@ -15,8 +15,8 @@ from lmshard.cli.terminal import safe, show, show_json, tell
 from lmshard.cli.values import Count, Separator, Share, TextEncoding
 
 if TYPE_CHECKING:
-    from lmshard.build.driver import Outcome
-    from lmshard.build.options import RunOptions
+    from lmshard.options.jobs import RunOptions
+    from lmshard.runner.driver import Outcome
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -60,8 +60,8 @@ def _run_options(command: F) -> F:
 
 
 def _take_run_options(flags: dict[str, Any], dry_run: bool) -> "RunOptions":
-    from lmshard.build.options import RunOptions
-    from lmshard.executors.slurm_client import SlurmOptions
+    from lmshard.options.jobs import RunOptions
+    from lmshard.runner.executors.slurm_client import SlurmOptions
 
     if not flags["out"] and not dry_run:
         raise click.UsageError("Missing option '-o' / '--out': the folder to write to.")
@@ -176,9 +176,9 @@ def tokenize(ctx: click.Context, /, dry_run: bool, as_json: bool, quiet: bool, *
       lmshard tokenize chats.jsonl -o sft --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
     """
     began = time.monotonic()
-    from lmshard.build import estimate, options, plan
-    from lmshard.build import tokenize as job
     from lmshard.cli.progress import Progress
+    from lmshard.jobs.tokenize import estimate, job, plan
+    from lmshard.options import jobs as options
 
     run, dropped = _take_run_options(flags, dry_run), overridden(ctx)
     wanted = options.TokenizeOptions(**{name: value for name, value in flags.items() if name not in dropped})
@@ -224,9 +224,9 @@ def pack(dry_run: bool, as_json: bool, quiet: bool, **flags: Any) -> None:
       lmshard pack out -o packed --seq-len 2048
     """
     began = time.monotonic()
-    from lmshard.build import options
-    from lmshard.build import pack as job
     from lmshard.cli.progress import Progress
+    from lmshard.jobs.pack import job
+    from lmshard.options import jobs as options
 
     run, wanted = _take_run_options(flags, dry_run), options.PackOptions(**flags)
     if dry_run:
@@ -250,7 +250,7 @@ def export(dataset: str, out: str, form: str, overwrite: bool, as_json: bool, qu
     Example:
       lmshard export out -o for-megatron --format megatron
     """
-    from lmshard.build import export as job
+    from lmshard.jobs.export import job
 
     files = job.export(dataset, out, form, overwrite)
     if as_json:
@@ -264,8 +264,8 @@ def export(dataset: str, out: str, form: str, overwrite: bool, as_json: bool, qu
 def carry_on(handover: Path) -> None:
     """Take a detached run through its next stage. Slurm runs this."""
     began = time.monotonic()
-    from lmshard.build import successor
     from lmshard.cli.progress import Progress
+    from lmshard.jobs import successor
 
     outcome = successor.carry_on(handover, Progress(quiet=False))
     _conclude(outcome, str(handover.parents[2]), time.monotonic() - began, as_json=False, quiet=False)

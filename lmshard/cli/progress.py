@@ -4,8 +4,8 @@ import sys
 import time
 from typing import Any
 
-from lmshard.build.observer import Observer
 from lmshard.cli.terminal import duration, safe, short, tell
+from lmshard.runner.observer import Observer
 
 _LOG_SECONDS = 10
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from lmshard.encode.documents import Encoded, Encoding, content_hashes, frame, row_array
 from lmshard.encode.engine import AuditedEngine, Engine
-from lmshard.encode.model import Encoded, Encoding, content_keys, frame, row_array
-from lmshard.encode.record import field_of
 from lmshard.format.events import BadRecord, Event
+from lmshard.lookup import field_of
 
 LETTERS = string.ascii_uppercase
 _CUE = "\nAnswer:"
@@ -111,7 +111,7 @@ class ChoiceEncoder:
             texts.append(f"{prompt} {LETTERS[index]}")
             counts.append(count)
             subjects.append(subject)
-        keys = content_keys(texts, self._encoding.seed)
+        keys = content_hashes(texts, self._encoding.seed)
         tokens, lengths = frame(*engine.encode(texts, keys), self._encoding.dtype, self._encoding.bos_id, None)
         answers = np.cumsum(lengths) - 1
         if tokens[answers].tolist() != [self.letter_ids[LETTERS.index(text[-1])] for text in texts]:

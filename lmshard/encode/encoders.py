@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from lmshard.encode.choice import ChoiceEncoder
-from lmshard.encode.model import Encoder, Encoding
+from lmshard.encode.documents import Encoder, Encoding
 from lmshard.encode.text import TextEncoder
 
 
@@ -16,7 +16,7 @@ def load_encoder(tokenizer_path: str, encoding: Encoding, fast: bool) -> Encoder
 
 def new_encoder(text: str, encoding: Encoding, fast: bool) -> Encoder:
     if encoding.kind == "chat":
-        from lmshard.encode.chat import ChatEncoder
+        from lmshard.encode.chat.encoder import ChatEncoder
 
         return ChatEncoder(text, encoding, fast)
     return (TextEncoder if encoding.kind == "text" else ChoiceEncoder)(text, encoding, fast)

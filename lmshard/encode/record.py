@@ -4,21 +4,11 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
+from lmshard.lookup import field_of
+
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
 _CHAT_SHAPES = (*((name,) for name in MESSAGE_LISTS), ("instruction", "output"), ("prompt", "completion"))
 _CHAT_EXTRAS = ("input", "history", "system", "tools", "chat_template_kwargs")
-
-
-def field_of(record: dict[str, Any], name: str) -> Any:
-    """A field, by its name, the only name that differs in letter case alone, or a dotted path. None if absent."""
-    if name in record:
-        return record[name]
-    fits = [key for key in record if key.strip().casefold() == name.casefold()]
-    if len(fits) == 1:
-        return record[fits[0]]
-    head, dot, rest = name.partition(".")
-    parent = field_of(record, head) if dot else None
-    return field_of(parent, rest) if isinstance(parent, dict) else None
 
 
 def columns_of(kind: str, choice_fields: tuple[str, ...]) -> tuple[str, ...] | None:

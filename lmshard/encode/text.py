@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from lmshard.encode.documents import Encoded, Encoding, content_hashes, frame, row_array
 from lmshard.encode.engine import AuditedEngine, Engine
-from lmshard.encode.model import Encoded, Encoding, content_keys, frame, row_array
 from lmshard.format.events import Event
 
 
@@ -16,7 +16,7 @@ class TextEncoder:
         self.engine, self._encoding = Engine(text, encoding.parse_special, fast), encoding
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
-        encoding, keys = self._encoding, content_keys(values, self._encoding.seed)
+        encoding, keys = self._encoding, content_hashes(values, self._encoding.seed)
         ids, lengths = engine.encode(values, keys)
         events = []
         if self._unescapable:

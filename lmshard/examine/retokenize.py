@@ -7,15 +7,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lmshard.build.plan import encoding_of, reading_of
+from lmshard.encode.documents import Encoded, Encoder
 from lmshard.encode.encoders import new_encoder
 from lmshard.encode.engine import AuditedEngine
-from lmshard.encode.model import Encoded, Encoder
 from lmshard.errors import LmshardError
 from lmshard.format import layout
+from lmshard.jobs.tokenize.plan import encoding_of, reading_of
 from lmshard.read.dataset import Dataset, Document
+from lmshard.sources.batches import Reading
 from lmshard.sources.find import find_again
-from lmshard.sources.model import Reading, Unit
+from lmshard.sources.inputs import Unit
 from lmshard.sources.records import Records
 
 

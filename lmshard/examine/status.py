@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
-from lmshard.build.lock import is_locked
-from lmshard.build.stages import read_status
-from lmshard.build.workspace import read_job
 from lmshard.errors import LmshardError
 from lmshard.examine.overview import summarize
-from lmshard.executors.slurm import failed_tasks, live_jobs
-from lmshard.executors.task import DONE, RUNNING, Progress, Receipt, running
 from lmshard.format import layout
 from lmshard.format.manifest import read_manifest
+from lmshard.runner.executors.slurm import failed_tasks, live_jobs
+from lmshard.runner.lock import is_locked
+from lmshard.runner.stages import read_status
+from lmshard.runner.task import DONE, RUNNING, Progress, Receipt, running
+from lmshard.runner.workspace import read_job
 
 _SIGN_OF_LIFE_SECONDS = 120
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.examine.retokenize import compare_with_source
-from lmshard.executors.cpus import usable_cpus
 from lmshard.format import layout
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Manifest, ShardEntry, manifest_checksum, read_manifest
 from lmshard.format.mapping import map_array
 from lmshard.format.writing import checksum
 from lmshard.read.dataset import Dataset
+from lmshard.runner.executors.cpus import usable_cpus
 
 
 def verify(path: str, against_source: int = 0, seed: int = 0, workers: int | None = None) -> dict[str, Any]:

@@ -11,8 +11,10 @@ import pyarrow.parquet as pq
 
 from lmshard.errors import brief
 from lmshard.format.events import Event
-from lmshard.sources import fields
-from lmshard.sources.model import BATCH_BYTES, NOT_UTF8, Batch, BrokenFile, Reading, Unit
+from lmshard.lookup import find_path
+from lmshard.sources import selection
+from lmshard.sources.batches import BATCH_BYTES, NOT_UTF8, BrokenFile, Reading, RecordBatch
+from lmshard.sources.inputs import Unit
 
 _LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 20, 4 << 20
 _MOST_ROWS = 16_384
@@ -21,7 +23,7 @@ _DICTIONARY_ROWS = 256  # the stored size of a column says little of its real si
 
 def read_columnar(
     file: io.IOBase, form: str, unit: Unit, remote: bool, reading: Reading, advance: Callable[[float], None]
-) -> Iterator[Batch]:
+) -> Iterator[RecordBatch]:
     """`advance` is told what share of the file each batch stands for."""
     with _explained(form):
         if form == "parquet":
@@ -52,30 +54,30 @@ class _Columns:
         self._reading, self._outline, self._row, self._advance = reading, _outline(schema), 0, advance
         self.row_share = 0.0  # of the file
         if reading.columns is None:
-            chosen = fields.choose_field([self._outline], reading.text_fields)
+            chosen = selection.choose_field([self._outline], reading.text_fields)
             self.paths = [chosen[1]] if chosen else []
         else:
-            found = (fields.find_path(self._outline, column) for column in reading.columns)
+            found = (find_path(self._outline, column) for column in reading.columns)
             self.paths = list(dict.fromkeys(path[:1] for path in found if path))
 
-    def lacking(self, count: int) -> Iterator[Batch]:
+    def lacking(self, count: int) -> Iterator[RecordBatch]:
         for first in range(0, count, _MOST_ROWS):
             rows = self._take_rows(min(_MOST_ROWS, count - first))
             events = [Event(row, "missing_field") for row in rows]
-            yield Batch([], [], self._row, events, fields.field_names(self._outline))
+            yield RecordBatch([], [], self._row, events, selection.field_names(self._outline))
 
-    def convert(self, table: Any) -> Iterator[Batch]:
+    def convert(self, table: Any) -> Iterator[RecordBatch]:
         if not self.paths:
             yield from self.lacking(len(table))
         elif self._reading.columns is None:
             column = table.column(self.paths[0][0])
             for name in self.paths[0][1:]:
                 column = column.flatten()[column.type.get_field_index(name)]
-            yield fields.keep_texts(self._to_python(column))
+            yield selection.keep_texts(self._to_python(column))
         else:
             batch = self._to_python(table.select([path[0] for path in self.paths]))
             batch.values = [{name: _without_nulls(value) for name, value in record.items()} for record in batch.values]
-            batch.fields = fields.field_names(self._outline)
+            batch.fields = selection.field_names(self._outline)
             yield batch
 
     def _take_rows(self, count: int) -> range:
@@ -83,13 +85,13 @@ class _Columns:
         self._advance(count * self.row_share)
         return range(self._row - count + 1, self._row + 1)
 
-    def _to_python(self, data: Any) -> Batch:
+    def _to_python(self, data: Any) -> RecordBatch:
         rows = self._take_rows(len(data))
         try:
-            return Batch(rows, data.to_pylist(), self._row)
+            return RecordBatch(rows, data.to_pylist(), self._row)
         except UnicodeDecodeError:
             valid: list[int] = []
-            batch = Batch(valid, [], self._row)
+            batch = RecordBatch(valid, [], self._row)
             for at, row in enumerate(rows):
                 try:
                     batch.values += data.slice(at, 1).to_pylist()
@@ -120,7 +122,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _read_parquet(
     file: io.IOBase, unit: Unit, remote: bool, reading: Reading, advance: Callable[[float], None]
-) -> Iterator[Batch]:
+) -> Iterator[RecordBatch]:
     size = file.seek(0, io.SEEK_END)
     buffer = _REMOTE_BUFFER if remote else _LOCAL_BUFFER
     parquet = pq.ParquetFile(file, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
@@ -161,7 +163,7 @@ def _batch_rows(group: Any, names: list[str]) -> int:
     return int(min(_MOST_ROWS, max(1, BATCH_BYTES * group.num_rows // stored)))
 
 
-def _in_slices(table: Any, columns: _Columns) -> Iterator[Batch]:
+def _in_slices(table: Any, columns: _Columns) -> Iterator[RecordBatch]:
     step = max(1, min(_MOST_ROWS, 2 * BATCH_BYTES * len(table) // max(1, table.nbytes)))
     for first in range(0, len(table), step):
         yield from columns.convert(table.slice(first, step))
@@ -174,7 +176,7 @@ def _open_arrow(source: Any) -> Any:
     return pa.ipc.open_stream(source) if is_stream else pa.ipc.open_file(source)
 
 
-def _read_arrow(file: io.IOBase, reading: Reading, advance: Callable[[float], None]) -> Iterator[Batch]:
+def _read_arrow(file: io.IOBase, reading: Reading, advance: Callable[[float], None]) -> Iterator[RecordBatch]:
     size = file.seek(0, io.SEEK_END)
     # A local file is mapped, so that one huge record batch costs no memory.
     source: Any = pa.memory_map(file.name) if isinstance(file, io.FileIO) and isinstance(file.name, str) else file

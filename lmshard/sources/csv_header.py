@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lmshard.sources.fields import match_name
-from lmshard.sources.model import BrokenFile, Reading
+from lmshard.lookup import match_name
+from lmshard.sources.batches import BrokenFile, Reading
 
 TITLE_LINES = 20
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lmshard.errors import brief
-from lmshard.sources.model import BrokenFile
+from lmshard.sources.batches import BrokenFile
 
 Chunks = Iterator[bytes]
 

@@ -8,14 +8,14 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from lmshard.format.events import BadRecord, Event
+from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, TOO_LARGE, BrokenFile, Reading, RecordBatch, batched
 from lmshard.sources.csv_header import TITLE_LINES, Table, find_table
 from lmshard.sources.decoding import Chunks
-from lmshard.sources.fields import SURROGATE
 from lmshard.sources.jsonl import OVERLONG, line_batches
-from lmshard.sources.model import MAX_RECORD_BYTES, NOT_UTF8, TOO_LARGE, Batch, BrokenFile, Reading, batched
+from lmshard.sources.selection import SURROGATE
 
 
-def read_delimited(chunks: Chunks, form: str, name: str, reading: Reading) -> Iterator[Batch]:
+def read_delimited(chunks: Chunks, form: str, name: str, reading: Reading) -> Iterator[RecordBatch]:
     csv.field_size_limit(MAX_RECORD_BYTES)
     lines = _lines(chunks)
     head = list(itertools.islice(lines, 10 * TITLE_LINES))

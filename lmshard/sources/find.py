@@ -15,7 +15,8 @@ from urllib.parse import unquote, urlsplit
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.sources import decoding, names, remote, sniff
-from lmshard.sources.model import BrokenFile, Input
+from lmshard.sources.batches import BrokenFile
+from lmshard.sources.inputs import Input
 from lmshard.sources.raw import Raw, local_version
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")

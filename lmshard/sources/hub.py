@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from lmshard.errors import LmshardError, brief
-from lmshard.sources.fields import find_path
-from lmshard.sources.model import Batch, HubStream, Input, Reading, Unreachable
+from lmshard.lookup import find_path
+from lmshard.sources.batches import Reading, RecordBatch, Unreachable
+from lmshard.sources.inputs import HubStream, Input
 from lmshard.sources.names import redact_urls, suggested_format
 
 # A card that sets one of these changes the rows, so only `datasets` can read its files.
@@ -51,7 +52,7 @@ def find_again(name: str) -> Input:
         raise LmshardError(_explain(name, error)) from None
 
 
-def read_stream(stream: HubStream, reading: Reading) -> Iterator[Batch]:
+def read_stream(stream: HubStream, reading: Reading) -> Iterator[RecordBatch]:
     """One share of a dataset, through `datasets`."""
     row = 0
     try:
@@ -62,7 +63,7 @@ def read_stream(stream: HubStream, reading: Reading) -> Iterator[Batch]:
         records = iter(data.select_columns(wanted) if wanted else data)
         while values := list(itertools.islice(records, _STREAM_ROWS)):
             row += len(values)
-            yield Batch(range(row - len(values) + 1, row + 1), values, row)
+            yield RecordBatch(range(row - len(values) + 1, row + 1), values, row)
     except Exception as error:
         cause = redact_urls(brief(error))
         raise Unreachable(

@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from lmshard.format.events import Event
-from lmshard.sources.decoding import Chunks
-from lmshard.sources.fields import SURROGATE
-from lmshard.sources.model import (
+from lmshard.sources.batches import (
     BATCH_BYTES,
     MAX_RECORD_BYTES,
     NOT_UTF8,
     TOO_DEEP,
     TOO_LARGE,
-    Batch,
     BrokenFile,
+    RecordBatch,
     batched,
 )
+from lmshard.sources.decoding import Chunks
+from lmshard.sources.selection import SURROGATE
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder()
@@ -97,5 +97,5 @@ def _elements(scanner: _Scanner) -> Iterator[tuple[Any, int]]:
                 yield scanner.value()
 
 
-def read_json(chunks: Chunks) -> Iterator[Batch]:
+def read_json(chunks: Chunks) -> Iterator[RecordBatch]:
     return batched(_elements(_Scanner(chunks)))

@@ -9,18 +9,18 @@ from typing import Any
 import msgspec
 
 from lmshard.format.events import BadRecord, Event
-from lmshard.sources import fields
-from lmshard.sources.decoding import HEAD_BYTES, Chunks
-from lmshard.sources.model import (
+from lmshard.sources import selection
+from lmshard.sources.batches import (
     BATCH_BYTES,
     MAX_RECORD_BYTES,
     NOT_UTF8,
     TOO_DEEP,
     TOO_LARGE,
-    Batch,
     BrokenFile,
     Reading,
+    RecordBatch,
 )
+from lmshard.sources.decoding import HEAD_BYTES, Chunks
 
 OVERLONG = b"\xff overlong\n"  # stands in for a line that was not kept
 _PARSE_ERRORS = (ValueError, RecursionError)
@@ -75,21 +75,21 @@ def line_batches(chunks: Chunks, skip_first: bool = False, within: int | None = 
         yield lines
 
 
-def read_jsonl(head: bytes, batches: Iterator[list[bytes]], reading: Reading) -> Iterator[Batch]:
+def read_jsonl(head: bytes, batches: Iterator[list[bytes]], reading: Reading) -> Iterator[RecordBatch]:
     """`head` is the start of the file, so that every unit of it settles on the same field."""
     candidates = reading.text_fields
-    chosen = fields.choose_field(_first_records(head), candidates)
+    chosen = selection.choose_field(_first_records(head), candidates)
     path = chosen[1] if chosen else tuple(candidates[0].split("."))
     decode, take = _fast_decoder(path if reading.columns is None else ())
     row = 0
     for lines in batches:
         rows, row = range(row + 1, row + 1 + len(lines)), row + len(lines)
         try:
-            batch = Batch(rows, list(map(take, map(decode, lines))), row)
+            batch = RecordBatch(rows, list(map(take, map(decode, lines))), row)
         except _PARSE_ERRORS:
             yield _read_carefully(lines, rows, decode, take, reading, chosen[:1] if chosen else candidates)
         else:
-            yield batch if reading.columns else fields.keep_texts(batch)
+            yield batch if reading.columns else selection.keep_texts(batch)
 
 
 def _first_records(head: bytes) -> list[Any]:
@@ -123,9 +123,9 @@ def _read_carefully(
     take: Callable[[Any], Any],
     reading: Reading,
     candidates: tuple[str, ...],
-) -> Batch:
+) -> RecordBatch:
     """Line by line. A line's fate never depends on its neighbours, so it does not depend on the unit size."""
-    easy, hard = Batch([], [], rows[-1]), Batch([], [], rows[-1])
+    easy, hard = RecordBatch([], [], rows[-1]), RecordBatch([], [], rows[-1])
     easy_rows: list[int] = []
     hard_rows: list[int] = []
     for row, line in zip(rows, lines):
@@ -140,10 +140,10 @@ def _read_carefully(
                 except BadRecord as bad:
                     hard.events.append(Event(row, bad.reason, bad.detail))
     easy.rows, hard.rows = easy_rows, hard_rows
-    easy = easy if reading.columns else fields.keep_texts(easy)
-    hard = fields.select(hard, reading, candidates, may_need_repair=True)
+    easy = easy if reading.columns else selection.keep_texts(easy)
+    hard = selection.select(hard, reading, candidates, may_need_repair=True)
     kept = sorted([*zip(easy.rows, easy.values), *zip(hard.rows, hard.values)], key=operator.itemgetter(0))
-    return Batch(
+    return RecordBatch(
         [row for row, _ in kept], [value for _, value in kept], rows[-1], easy.events + hard.events, hard.fields
     )
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from lmshard.format.events import Event
+from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, BrokenFile, RecordBatch, batched
 from lmshard.sources.decoding import Chunks
-from lmshard.sources.fields import keep_texts
-from lmshard.sources.model import MAX_RECORD_BYTES, NOT_UTF8, Batch, BrokenFile, batched
+from lmshard.sources.selection import keep_texts
 
 
-def read_text(chunks: Chunks, separator: str | None) -> Iterator[Batch]:
+def read_text(chunks: Chunks, separator: str | None) -> Iterator[RecordBatch]:
     return map(keep_texts, batched(_texts(_unix_newlines(chunks), (separator or "").replace("\r\n", "\n").encode())))
 
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from lmshard.sources import remote
-from lmshard.sources.model import BrokenFile, Input
+from lmshard.sources.batches import BrokenFile
+from lmshard.sources.inputs import Input
 
 CHUNK = 1 << 16
 

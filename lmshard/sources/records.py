@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from typing import Any
 
 from lmshard.sources import decoding, names, sniff
+from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
 from lmshard.sources.delimited import read_delimited
-from lmshard.sources.fields import select_all
+from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.json_array import read_json
 from lmshard.sources.jsonl import line_batches, read_jsonl
-from lmshard.sources.model import Batch, BrokenFile, Input, Reading, Unit
 from lmshard.sources.plain_text import read_text
 from lmshard.sources.raw import Raw
+from lmshard.sources.selection import select_all
 
 _MOST_LAYERS = 3
 
@@ -35,7 +36,7 @@ class Records:
             return round(self._share * (self._item.size or 0))
         return max(0, self._raw.position - self._unit.start)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[RecordBatch]:
         if self._item.stream:
             from lmshard.sources.hub import read_stream
 
@@ -49,7 +50,7 @@ class Records:
         """Enough to tell their kind by. Of a table, only the schema is read."""
         return next((batch.values[:100] for batch in self if batch.values), [])
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[RecordBatch]:
         item, unit, reading = self._item, self._unit, self._reading
         head, chunks = decoding.peek(self._raw.chunks(), 16)
         if not head and names.is_compressed(item.name):
@@ -91,7 +92,7 @@ class Records:
         else:
             raise BrokenFile("this is plain text, which has no fields. Leave it out, or pass --kind text")
 
-    def _columnar(self, form: str, chunks: decoding.Chunks | None) -> Iterator[Batch]:
+    def _columnar(self, form: str, chunks: decoding.Chunks | None) -> Iterator[RecordBatch]:
         """These formats need random access, so `chunks`, if the file has none, go to a temporary file first."""
         from lmshard.sources.columnar import read_columnar, read_outline
 
@@ -108,6 +109,6 @@ class Records:
                 self._share = (self._share or 0) + share
 
             if self._raw.peek:
-                yield Batch([1], [read_outline(file, form)], 1)
+                yield RecordBatch([1], [read_outline(file, form)], 1)
             else:
                 yield from read_columnar(file, form, unit, self._item.is_remote, self._reading, advance)

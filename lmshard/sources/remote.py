@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from lmshard.errors import LmshardError, brief
-from lmshard.sources.model import Input, Unreachable
+from lmshard.sources.batches import Unreachable
+from lmshard.sources.inputs import Input
 from lmshard.sources.names import redact, redact_urls
 
 T = TypeVar("T")

@@ -3,7 +3,7 @@
 import json
 import re
 
-from lmshard.sources.model import BrokenFile
+from lmshard.sources.batches import BrokenFile
 from lmshard.sources.names import suffix, suggested_format
 
 _HTML = re.compile(rb"(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body|error)\b", re.IGNORECASE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from lmshard.sources.model import Input, Unit
+from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.names import is_compressed, suggested_format
 
 _SMALLEST, _LARGEST = 1 << 18, 128 << 20

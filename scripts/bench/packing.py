@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 import lmshard
-from lmshard.build.packing import place
+from lmshard.jobs.pack.placement import place
 from scripts.bench.harness import LMSHARD, PEERS, Bench, Results, clocked
 from scripts.bench.tokenizing import watched
 

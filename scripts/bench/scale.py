@@ -15,21 +15,21 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lmshard.build.assemble import AssembleShard
-from lmshard.build.commit import Written
-from lmshard.build.encode_unit import FileSummary, PartSummary, UnitSummary
-from lmshard.build.observer import Observer
-from lmshard.build.options import TokenizeOptions
-from lmshard.build.parts import Slice, finish_part, total_tokens
-from lmshard.build.plan import make_plan
-from lmshard.build.shuffle import MergeRuns, SortStretch
-from lmshard.build.stages import Stages
-from lmshard.build.tokenize import build_dataset
-from lmshard.build.validation import Candidates, FindCandidates
-from lmshard.build.workspace import FINISHED, Workspace, open_workspace
-from lmshard.encode.model import KEY_END
-from lmshard.executors.task import Outcomes, Receipt, Task
-from lmshard.sources.model import Input
+from lmshard.encode.documents import KEY_END
+from lmshard.jobs.commit import Written
+from lmshard.jobs.tokenize.assemble import AssembleShard
+from lmshard.jobs.tokenize.encode_unit import FileSummary, PartSummary, UnitSummary
+from lmshard.jobs.tokenize.job import build_dataset
+from lmshard.jobs.tokenize.parts import Slice, finish_part, total_tokens
+from lmshard.jobs.tokenize.plan import make_plan
+from lmshard.jobs.tokenize.shuffle import MergeRuns, SortStretch
+from lmshard.jobs.tokenize.validation import Candidates, FindCandidates
+from lmshard.options.jobs import TokenizeOptions
+from lmshard.runner.observer import Observer
+from lmshard.runner.stages import Stages
+from lmshard.runner.task import Outcomes, Receipt, Task
+from lmshard.runner.workspace import FINISHED, Workspace, open_workspace
+from lmshard.sources.inputs import Input
 from scripts.bench.harness import Bench, Results, output
 
 DOCUMENT = 1000

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmshard.sources import raw
+from lmshard.sources.batches import Reading
 from lmshard.sources.find import Finder
-from lmshard.sources.model import Reading
 from lmshard.sources.records import Records
 from lmshard.sources.units import parquet_cuts, plan_units, unit_size
 from tests.support import jsonl, write

@@ -1,1 +1,0 @@
-"""The tokenize, pack and export jobs."""

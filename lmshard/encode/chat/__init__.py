@@ -1,0 +1,1 @@
+"""Conversations to documents with loss masks."""

@@ -1,0 +1,92 @@
+"""Keep a control token that a message spells as text, so that no user can forge a turn."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lmshard.encode.chat.conversation import Conversation, bad
+from lmshard.encode.engine import Engine
+from lmshard.format.layout import Array
+
+# Private-use characters. One stands for the first character of a spelled token while the template runs, which keeps
+# every position in the rendered text where it was.
+_PRIVATE = range(0x10F000, 0x10FFFE)
+_ANY_PRIVATE = re.compile(f"[{chr(_PRIVATE[0])}-{chr(_PRIVATE[-1])}]")
+
+
+def _strings_in(value: Any, found: list[str]) -> list[str]:
+    for item in (*value, *value.values()) if isinstance(value, dict) else value:
+        if isinstance(item, str):
+            found.append(item)
+        elif isinstance(item, dict | list):
+            _strings_in(item, found)
+    return found
+
+
+class ControlTokens:
+    def __init__(self, engine: Engine, structural: str) -> None:
+        """Control tokens are the special ones, and any other added token that opens or ends a user's turn."""
+        self._engine = engine
+        self._tokens = {
+            number: token
+            for number, token in engine.added_tokens.items()
+            if token.special or (token.content.strip() and token.content in structural)
+        }
+        spellings = sorted((token.content for token in self._tokens.values()), key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._openings = {spelling[:2] for spelling in spellings}
+        self._stand_ins = dict(zip(sorted({spelling[0] for spelling in spellings}), map(chr, _PRIVATE)))
+        self._originals = {ord(stand_in): first for first, stand_in in self._stand_ins.items()}
+
+    def spelled_in(self, conversation: Conversation) -> bool:
+        text = "\0".join(_strings_in(conversation, []))
+        if not any(opening in text for opening in self._openings) or not self._pattern.search(text):
+            return False
+        if _ANY_PRIVATE.search(text):
+            raise bad("a message holds both a control token and a character above U+10F000. Remove one")
+        return True
+
+    def disguise(self, value: Any) -> Any:
+        if isinstance(value, str):
+            count = 1
+            while count:  # one token may hide inside another
+                value, count = self._pattern.subn(lambda match: self._stand_ins[match[0][0]] + match[0][1:], value)
+            return value
+        if isinstance(value, dict):
+            return {self.disguise(key): self.disguise(item) for key, item in value.items()}
+        return [self.disguise(item) for item in value] if isinstance(value, list) else value
+
+    def reveal(self, text: str) -> str:
+        return text.translate(self._originals)
+
+    def encode(self, disguised: str) -> tuple[Array, Array]:
+        """The ids and character offsets of a rendering in which only the template's control tokens are tokens."""
+        tokenizer, aliases, real_ids = self._aliased
+        text = self.reveal(self._pattern.sub(lambda match: aliases[match[0]], disguised))
+        encoding = tokenizer.encode(text, add_special_tokens=False)
+        ids = np.array([real_ids.get(number, number) for number in encoding.ids], np.uint32)
+        return ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+    @cached_property
+    def _aliased(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+        """A tokenizer that knows each control token only by a private alias of the same length."""
+        from tokenizers import AddedToken, Tokenizer
+
+        source = json.loads(self._engine.reference.to_str())
+        for token in source["added_tokens"]:
+            token["special"] = token["id"] in self._tokens
+        tokenizer = Tokenizer.from_str(json.dumps(source))
+        tokenizer.encode_special_tokens = True
+        letters = [chr(code) for code in _PRIVATE[len(self._stand_ins) :]]
+        aliases, added = {}, []
+        for place, token in enumerate(self._tokens.values()):
+            digits = (place // len(letters) ** power % len(letters) for power in range(len(token.content)))
+            aliases[token.content] = "".join(letters[digit] for digit in digits)
+            flags = {flag: getattr(token, flag) for flag in ("lstrip", "rstrip", "single_word", "normalized")}
+            added.append(AddedToken(aliases[token.content], **flags))
+        tokenizer.add_tokens(added)
+        real_ids = {tokenizer.token_to_id(aliases[token.content]): number for number, token in self._tokens.items()}
+        return tokenizer, aliases, real_ids

@@ -1,0 +1,111 @@
+"""Conversations to documents with loss masks."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lmshard.encode.chat.control import ControlTokens
+from lmshard.encode.chat.conversation import Conversation, bad, parse_conversation
+from lmshard.encode.chat.offsets import Aligner, Span, tokens_under
+from lmshard.encode.chat.template import ChatTemplate, Rendering
+from lmshard.encode.documents import Encoded, Encoding, content_hashes, frame, row_array
+from lmshard.encode.engine import AuditedEngine, Engine
+from lmshard.format.events import BadRecord, Event
+from lmshard.format.layout import Array
+
+_NOTHING = "the conversation has no assistant turn to train on. Remove it, or pass --train-on all"
+
+
+class _Rendered(NamedTuple):
+    row: int
+    text: str
+    spans: list[Span]
+    disguised: bool
+
+
+class ChatEncoder:
+    def __init__(self, text: str, encoding: Encoding, fast: bool) -> None:
+        assert encoding.chat
+        self.engine, self._encoding, self._train_on = Engine(text, True, fast), encoding, encoding.chat.train_on
+        variables, now = dict(encoding.chat.variables), encoding.chat.now
+        self._templates = {name: ChatTemplate(source, variables, now) for name, source in encoding.chat.templates}
+        if self._train_on != "all":
+            for template in self._templates.values():
+                template.learn_turns([token.content for token in self.engine.added_tokens.values()])
+        self._control = ControlTokens(self.engine, self._templates["default"].structure())
+        self._aligner = Aligner(self.engine)
+
+    def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
+        rendered, events = [], []
+        for row, record in zip(rows, values):
+            try:
+                rendered.append(self._render(row, parse_conversation(record)))
+            except BadRecord as error:
+                events.append(Event(row, error.reason, error.detail))
+            except RecursionError:
+                events.append(Event(row, "too_deep", "the record is nested too deeply. Flatten it"))
+        texts = [item.text for item in rendered]
+        keys = content_hashes(texts, self._encoding.seed)
+        flat = engine.encode(texts, keys)
+
+        kept, documents, masks = [], [flat.ids[:0]], [np.zeros(0, bool)]
+        for place, (item, fast_ids) in enumerate(zip(rendered, np.split(flat.ids, np.cumsum(flat.lengths)[:-1]))):
+            ids, mask = self._masked(item, fast_ids)
+            if not mask[1:].any():
+                events.append(Event(item.row, "nothing_to_train", _NOTHING))
+                continue
+            if item.disguised:
+                events.append(Event(item.row, "control_token_as_text"))
+            kept.append(place)
+            documents.append(ids)
+            masks.append(mask)
+        lengths = np.array([len(ids) for ids in documents[1:]], np.int64)
+        tokens, _ = frame(np.concatenate(documents), lengths, self._encoding.dtype, None, None)
+        columns = {"first_trained": np.array([mask[1:].argmax() + 1 for mask in masks[1:]], np.int64)}
+        numbers = row_array([rendered[place].row for place in kept])
+        return Encoded(numbers, tokens, lengths, keys[kept], np.concatenate(masks), columns, events)
+
+    def _masked(self, item: _Rendered, ids: Array) -> tuple[Array, Array]:
+        if item.disguised:
+            ids, offsets = self._control.encode(item.text)
+            trained = tokens_under(offsets, item.spans)
+        else:
+            trained = self._aligner.align(item.text, ids, item.spans) if item.spans else []
+        mask = np.full(len(ids), self._train_on == "all")
+        for first, last in trained:
+            mask[first:last] = True
+        return ids, mask
+
+    def _render(self, row: int, conversation: Conversation) -> _Rendered:
+        if not conversation.messages:
+            raise BadRecord("blank", "")
+        disguised = not self._encoding.parse_special and self._control.spelled_in(conversation)
+        if disguised:
+            conversation = Conversation(*map(self._control.disguise, conversation))
+        template = self._templates["tool_use" if conversation.tools and "tool_use" in self._templates else "default"]
+        rendering = template.render(conversation)
+        _require_rendered(conversation, rendering)
+        try:
+            rendering.text.encode()
+        except UnicodeEncodeError:
+            raise bad("a JSON string inside the record has a lone surrogate escape. Fix the record") from None
+        if disguised and "\\udbfc" in rendering.text:
+            raise bad("a tool call spells a control token, which this template would garble. Remove it")
+        answers = [] if self._train_on == "all" else list(template.answers(conversation, rendering))
+        spans = [span for place, span in answers if self._train_on == "assistant" or place == answers[-1][0]]
+        return _Rendered(row, rendering.text, sorted(span for span in spans if span[0] < span[1]), disguised)
+
+
+def _require_rendered(conversation: Conversation, rendering: Rendering) -> None:
+    """A template that knows nothing of tools writes an empty turn for a call, which would teach the model silence."""
+    for place, message in enumerate(conversation.messages):
+        start, end = rendering.turns.get(place, (0, len(rendering.text)))
+        for call in message.get("tool_calls", ()):
+            name = call["function"]["name"]
+            if name.isascii() and rendering.text.find(name, start, end) < 0:
+                raise BadRecord(
+                    "template_drops_tool_call",
+                    f"the chat template leaves out the call of {name!r:.60}. Pass one that writes tool calls with "
+                    "--chat-template",
+                )

@@ -1,0 +1,80 @@
+"""What encoders take and give."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+from msgspec import Struct
+
+from lmshard.encode.engine import AuditedEngine, Engine
+from lmshard.format.events import Event
+from lmshard.format.layout import Array
+
+KEY_END = 1 << 62
+
+
+class Chatting(Struct, frozen=True):
+    templates: tuple[tuple[str, str], ...]  # name and source
+    variables: tuple[tuple[str, str], ...]  # bos_token and so on
+    train_on: str
+    now: str | None  # for templates that print the date, which must not change in mid-run
+
+
+class Encoding(Struct, frozen=True):
+    """Everything but the tokenizer that decides a record's tokens."""
+
+    kind: str
+    dtype: str
+    seed: int
+    bos_id: int | None = None
+    eos_id: int | None = None
+    parse_special: bool = False
+    chat: Chatting | None = None
+    choice_fields: tuple[str, str, str, str] = ("question", "choices", "answer", "subject")
+
+
+@dataclass
+class Encoded:
+    """The documents of a batch of records. A record that is not in `rows` has an event."""
+
+    rows: Array
+    tokens: Array
+    lengths: Array
+    keys: Array  # seeded content hashes, below KEY_END
+    mask: Array | None = None
+    columns: dict[str, Array] = field(default_factory=dict)  # more for the index
+    events: list[Event] = field(default_factory=list)
+    subjects: dict[str, str] = field(default_factory=dict)
+
+
+class Encoder(Protocol):
+    engine: Engine
+
+    def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded: ...
+
+
+def content_hashes(texts: list[str], seed: int) -> Array:
+    hashed, seed = xxhash.xxh3_64_intdigest, seed % (1 << 64)
+    keys = np.array([hashed(text.encode(), seed) for text in texts], np.uint64)
+    return (keys >> np.uint64(2)).astype(np.int64)
+
+
+def row_array(rows: Sequence[int]) -> Array:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, range) else np.array(rows, np.int64)
+
+
+def frame(ids: Array, lengths: Array, dtype: str, bos_id: int | None, eos_id: int | None) -> tuple[Array, Array]:
+    """Narrow the ids to `dtype`, and put BOS and EOS round each document."""
+    if dtype != ids.dtype and ids.max(initial=0) > np.iinfo(dtype).max:  # astype would wrap silently
+        raise RuntimeError(f"token id {ids.max()} does not fit {dtype}")
+    ids = ids.astype(dtype, copy=False)
+    if (bos_id is None and eos_id is None) or not len(lengths):
+        return ids, lengths
+    bos, eos = (b"" if token is None else np.array(token, dtype).tobytes() for token in (bos_id, eos_id))
+    view, ends = ids.data, np.cumsum(lengths).tolist()
+    documents: list[Any] = [view[start:end] for start, end in zip([0, *ends], ends)]
+    # One join is several times faster than np.insert. Its first EOS and last BOS are cut off.
+    joined = np.frombuffer((eos + bos).join([b"", *documents, b""]), dtype)
+    return joined[bool(eos) : len(joined) - bool(bos)], lengths + bool(bos) + bool(eos)

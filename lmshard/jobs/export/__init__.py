@@ -1,0 +1,1 @@
+"""From a dataset to another trainer's format."""

@@ -1,0 +1,1 @@
+"""From a dataset's documents to rows of one length."""

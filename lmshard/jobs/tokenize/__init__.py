@@ -1,0 +1,1 @@
+"""From a corpus to shards of documents."""

@@ -1,0 +1,189 @@
+"""The task that reads one unit and writes its documents to parts."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import BinaryIO
+
+import numpy as np
+from msgspec import Struct
+
+from lmshard.encode.choice import ChoiceEncoder
+from lmshard.encode.documents import Encoded, Encoding
+from lmshard.encode.encoders import load_encoder
+from lmshard.encode.engine import AuditedEngine, Mismatch
+from lmshard.format.events import NOTES, Event, is_bad
+from lmshard.format.layout import Array
+from lmshard.format.manifest import Choice
+from lmshard.jobs.tokenize.parts import FileEvent, Store, finish_part, laid_end_to_end
+from lmshard.runner.task import Report
+from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
+from lmshard.sources.inputs import Unit
+from lmshard.sources.records import Records
+from lmshard.sources.selection import field_names
+
+
+class Limits(Struct, frozen=True):
+    """Skip `skip` documents, then keep whole ones up to these bounds."""
+
+    skip: int = 0
+    documents: int | None = None
+    tokens: int | None = None
+
+    @property
+    def bounded(self) -> bool:
+        return self.documents is not None or self.tokens is not None
+
+
+class PartSummary(Struct, array_like=True, gc=False):
+    name: str
+    tokens: int
+    documents: int
+    events: dict[str, int]
+
+
+class FileSummary(Struct, array_like=True, gc=False):
+    rows: int = 0
+    with_field: int = 0  # records that have the field, even if it is blank
+    without_field: int = 0
+    fields: list[str] | None = None  # of a record without it
+    format: str | None = None
+
+
+class Fault(Struct):
+    """Where a unit stopped, in the last of its files."""
+
+    detail: str
+    line: int | None = None
+    mismatch: bool = False
+
+
+class UnitSummary(Struct, gc=False, omit_defaults=True):
+    engine: str
+    fallback: str | None
+    parts: list[PartSummary]
+    files: list[FileSummary]
+    fault: Fault | None = None
+    stopped_on_record: bool = False
+    choice: Choice | None = None
+
+
+class EncodeUnit(Struct, frozen=True):
+    unit: Unit
+    name: str
+    store: Store
+    tokenizer: str
+    fast: bool
+    reading: Reading
+    encoding: Encoding
+    limits: Limits  # a unit that meets these alone has done enough, wherever it lies
+    stop_on_bad: bool
+    part_tokens: int
+    part_documents: int
+
+    def run(self, report: Report) -> UnitSummary:
+        """Faults are returned, not raised: only the driver knows whether they lie before the end of the run."""
+        encoder = load_encoder(self.tokenizer, self.encoding, self.fast)
+        engine = AuditedEngine(encoder.engine)
+        summary = UnitSummary(encoder.engine.name, encoder.engine.fallback, [], [])
+        subjects: dict[str, str] = {}
+        widest = 0
+        with _PartWriter(self, summary.parts) as writer:
+            try:
+                for file, batch, bytes_read in self._batches(summary.files):
+                    encoded = encoder.encode(batch.rows, batch.values, engine)
+                    events = batch.events + encoded.events
+                    if any(event.reason in NOTES for event in events):  # a note is about a document
+                        kept = set(encoded.rows.tolist())
+                        events = [event for event in events if event.reason not in NOTES or event.row in kept]
+                    _tally(summary.files[file], batch, encoded, events)
+                    writer.add(file, encoded, sorted(events, key=lambda event: event.row))
+                    subjects |= encoded.subjects
+                    widest = max([widest, *encoded.columns.get("choices", ())])
+                    report(bytes_read, writer.tokens)
+                    summary.stopped_on_record = self.stop_on_bad and any(is_bad(event.reason) for event in events)
+                    if summary.stopped_on_record or writer.has_enough:
+                        break
+            except BrokenFile as error:
+                summary.fault = Fault(str(error), error.line)
+            except Mismatch:
+                summary.fault = Fault("the fast engine differed from the reference on a document", mismatch=True)
+        if isinstance(encoder, ChoiceEncoder):
+            summary.choice = {
+                "letter_ids": encoder.letter_ids[:widest],
+                "cue_tokens": encoder.cue_tokens,
+                "subjects": subjects,
+            }
+        return summary
+
+    def _batches(self, files: list[FileSummary]) -> Iterator[tuple[int, RecordBatch, int]]:
+        before = 0
+        for number, item in enumerate(self.unit.inputs):
+            files.append(file := FileSummary())
+            records = Records(item, self.unit, self.reading)
+            for batch in records:
+                file.rows, file.format = batch.last_row, records.format
+                yield number, batch, before + records.bytes_read
+            before += item.size or 0
+
+
+def _tally(file: FileSummary, batch: RecordBatch, encoded: Encoded, events: list[Event]) -> None:
+    reasons = Counter(event.reason for event in events)
+    file.with_field += len(encoded.rows) + reasons["blank"] + reasons["null"]
+    file.without_field += reasons["missing_field"]
+    if reasons["missing_field"] and not file.fields:
+        whole_records = (value for value in batch.values if isinstance(value, dict))
+        file.fields = batch.fields or field_names(next(whole_records, {}))
+
+
+class _PartWriter(ExitStack):
+    """Starts a new part whenever one is full, so that memory is bounded and parts can be freed one by one."""
+
+    def __init__(self, task: EncodeUnit, summaries: list[PartSummary]) -> None:
+        super().__init__()
+        self._task, self._summaries = task, summaries
+        self._file: BinaryIO | None = None
+        self._columns = task.store.columns
+        self.tokens = self._documents = self._tokens_past_skip = 0
+
+    @property
+    def has_enough(self) -> bool:
+        limits = self._task.limits
+        enough_documents = limits.documents is not None and self._documents >= limits.skip + limits.documents
+        return enough_documents or (limits.tokens is not None and self._tokens_past_skip >= limits.tokens)
+
+    def add(self, file: int, encoded: Encoded, events: list[Event]) -> None:
+        task = self._task
+        if self._file is None:
+            self._begin()
+        assert self._file
+        self._file.write(encoded.tokens.data)
+        entries = np.zeros(len(encoded.rows), self._columns)
+        columns = {"end": encoded.lengths, "file": file, "row": encoded.rows, "key": encoded.keys, **encoded.columns}
+        for name, column in columns.items():
+            entries[name] = column
+        self._entries.append(entries)
+        self._masks += [] if encoded.mask is None else [encoded.mask]
+        self._events += [(file, event) for event in events]
+        self._tokens_past_skip += int(encoded.lengths[max(0, task.limits.skip - self._documents) :].sum())
+        self.tokens, self._documents = self.tokens + len(encoded.tokens), self._documents + len(entries)
+        part = self._summaries[-1]
+        part.tokens, part.documents = part.tokens + len(encoded.tokens), part.documents + len(entries)
+        if part.tokens >= task.part_tokens or part.documents + len(self._events) >= task.part_documents:
+            self.close()
+
+    def _begin(self) -> None:
+        store, name = self._task.store, f"{self._task.name}-{len(self._summaries)}"
+        self._summaries.append(PartSummary(name, 0, 0, {}))
+        self._entries: list[Array] = []
+        self._masks: list[Array] = []
+        self._events: list[FileEvent] = []
+        self._file = self.enter_context(store.writing(name))
+        self.push(self._finish)
+
+    def _finish(self, error_type: object, *_: object) -> None:
+        assert self._file
+        if error_type is None:
+            finish_part(self._file, laid_end_to_end(np.concatenate(self._entries)), self._masks, self._events)
+            self._summaries[-1].events = dict(Counter(event.reason for _, event in self._events))
+        self._file = None

@@ -1,0 +1,1 @@
+"""Run any resumable job: its workspace, stages, tasks and receipts, on any executor."""

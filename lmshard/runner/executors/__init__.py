@@ -1,0 +1,1 @@
+"""Run tasks on this machine, on Slurm or on Ray."""

@@ -1,0 +1,75 @@
+"""What every format's reader takes, gives and raises."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Struct
+
+from lmshard.errors import LmshardError
+from lmshard.format.events import Event
+
+MAX_RECORD_BYTES = 128 << 20
+BATCH_BYTES = 1 << 18  # a batch and its tokens stay in the CPU's cache
+TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB. Split it into smaller records"
+TOO_DEEP = "the record is nested too deeply (500 levels are always accepted). Flatten it"
+NOT_UTF8 = "the record is not valid UTF-8. If the file has another encoding, name it with --encoding"
+
+
+class Reading(Struct, frozen=True):
+    """How to read. Values are texts, unless `columns` names the fields of whole records."""
+
+    text_field: str | None = None
+    columns: tuple[str, ...] | None = None
+    format: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+
+    @property
+    def text_fields(self) -> tuple[str, ...]:
+        return (self.text_field,) if self.text_field else ("text", "content")
+
+
+@dataclass
+class RecordBatch:
+    """Records in file order. Rows count from 1 at the start of the unit; each is in `rows` or skipped by an event."""
+
+    rows: Sequence[int]
+    values: list[Any]
+    last_row: int
+    events: list[Event] = field(default_factory=list)
+    fields: list[str] = field(default_factory=list)  # of a record that lacks the text field
+
+
+class BrokenFile(LmshardError):
+    """A fault after which no one can say how many records are lost, so it is never skipped."""
+
+    def __init__(self, detail: str, line: int | None = None) -> None:
+        super().__init__(detail)
+        self.line = line
+
+
+class Unreachable(BrokenFile):
+    """The file may be sound, but could not be fetched."""
+
+
+def batched(records: Iterator[tuple[Any, int]]) -> Iterator[RecordBatch]:
+    """Number and gather records that come one by one, each with its size. An Event stands for a bad one."""
+    rows: list[int] = []
+    batch, size = RecordBatch(rows, [], 0), 0
+    try:
+        for row, (record, its_size) in enumerate(records, 1):
+            batch.last_row, size = row, size + its_size + 16
+            if isinstance(record, Event):
+                batch.events.append(record._replace(row=row))
+            else:
+                rows.append(row)
+                batch.values.append(record)
+            if size >= BATCH_BYTES:
+                yield batch
+                rows, size = [], 0
+                batch = RecordBatch(rows, [], row)
+    except BrokenFile:
+        yield batch  # a run with --max-docs may end before the fault
+        raise
+    yield batch

@@ -1,0 +1,125 @@
+"""Find the text in a record."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lmshard.format.events import Event
+from lmshard.lookup import MISSING, find_path, lookup
+from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, TOO_LARGE, Reading, RecordBatch
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+_KINDS = {bool: "a boolean", int: "a number", float: "a number", list: "a list", dict: "an object", str: "a string"}
+
+
+def kind_of(value: Any) -> str:
+    return _KINDS.get(type(value), f"a {type(value).__name__}")
+
+
+def choose_field(records: Sequence[Any], candidates: tuple[str, ...]) -> tuple[str, tuple[str, ...]] | None:
+    """The first candidate that any of a file's first records has, and its path there."""
+    found = ((field, path) for field in candidates for record in records if (path := find_path(record, field)))
+    return next(found, None)
+
+
+def first_present(record: Any, candidates: tuple[str, ...]) -> Any:
+    return next((value for field in candidates if (value := lookup(record, field)) is not MISSING), MISSING)
+
+
+def field_names(record: dict[str, Any], depth: int = 2) -> list[str]:
+    """For messages: the fields of a record, with dotted paths to nested ones."""
+    names = []
+    for name, value in list(record.items())[:50]:
+        nested = field_names(value, depth - 1) if isinstance(value, dict) and depth else []
+        names += [f"{name}.{inner}" for inner in nested] or [str(name)]
+    return [SURROGATE.sub("\ufffd", name) for name in names[:50]]
+
+
+def repair(value: Any) -> Any:
+    """The value with U+FFFD for each lone surrogate in it."""
+    if isinstance(value, str):
+        return SURROGATE.sub("\ufffd", value)
+    if isinstance(value, dict):
+        return {repair(key): repair(item) for key, item in value.items()}
+    return [repair(item) for item in value] if isinstance(value, list) else value
+
+
+def keep_texts(batch: RecordBatch, may_need_repair: bool = False) -> RecordBatch:
+    """Leave only texts worth encoding in `values`, with an event for each other value."""
+    values = batch.values
+    plain = not may_need_repair and set(map(type, values)) <= {str} and all(values)
+    if plain and not any(map(str.isspace, values)) and max(map(len, values), default=0) <= MAX_RECORD_BYTES:
+        return batch
+    rows, texts = [], []
+    for row, value in zip(batch.rows, values):
+        if isinstance(value, bytes):
+            try:
+                value = value.decode()
+            except UnicodeDecodeError:
+                batch.events.append(Event(row, "invalid_utf8", NOT_UTF8))
+                continue
+        if value is None or value is MISSING:
+            batch.events.append(Event(row, "null" if value is None else "missing_field"))
+        elif not isinstance(value, str):
+            detail = f"the text is {kind_of(value)}, not a string. Fix the record, or check --text-field"
+            batch.events.append(Event(row, "not_text", detail))
+        elif not value or value.isspace():
+            batch.events.append(Event(row, "blank"))
+        elif len(value) > MAX_RECORD_BYTES:
+            batch.events.append(Event(row, "too_large", TOO_LARGE))
+        else:
+            if may_need_repair and not value.isascii() and SURROGATE.search(value):
+                value = repair(value)
+                batch.events.append(Event(row, "lone_surrogate"))
+            rows.append(row)
+            texts.append(value)
+    batch.rows, batch.values = rows, texts
+    return batch
+
+
+def keep_objects(batch: RecordBatch) -> RecordBatch:
+    """Leave only records that have fields."""
+    if not set(map(type, batch.values)) <= {dict}:
+        pairs = list(zip(batch.rows, batch.values))
+        for row, value in pairs:
+            if value is None:
+                batch.events.append(Event(row, "null"))
+            elif not isinstance(value, dict):
+                detail = f'the record is {kind_of(value)}, not an object. Write it like {{"text": "..."}}'
+                batch.events.append(Event(row, "not_an_object", detail))
+        batch.rows = [row for row, value in pairs if isinstance(value, dict)]
+        batch.values = [value for _, value in pairs if isinstance(value, dict)]
+    return batch
+
+
+def select(batch: RecordBatch, reading: Reading, candidates: tuple[str, ...], may_need_repair: bool) -> RecordBatch:
+    """Reduce parsed records to what `reading` asks for."""
+    records = keep_objects(batch).values
+    if reading.columns is None:
+        batch.values = [first_present(record, candidates) for record in records]
+        lacking = next((record for record, value in zip(records, batch.values) if value is MISSING), None)
+        batch.fields = batch.fields or field_names(lacking or {})
+        return keep_texts(batch, may_need_repair)
+    if may_need_repair:
+        wanted = {column.partition(".")[0].casefold() for column in reading.columns}
+        for row, record in zip(batch.rows, records):
+            read = {name: value for name, value in record.items() if name.casefold() in wanted}
+            try:
+                repaired = repair(read)
+            except RecursionError:  # the encoder will refuse it
+                continue
+            if repaired != read:
+                record.update(repaired)
+                batch.events.append(Event(row, "lone_surrogate"))
+    return batch
+
+
+def select_all(
+    batches: Iterator[RecordBatch], reading: Reading, may_need_repair: bool = False
+) -> Iterator[RecordBatch]:
+    """`select` for a whole file, which keeps to the field that its first records have."""
+    candidates = reading.text_fields
+    for number, batch in enumerate(batches):
+        if number == 0 and (chosen := choose_field(batch.values, candidates)):
+            candidates = chosen[:1]
+        yield select(batch, reading, candidates, may_need_repair)

@@ -1,0 +1,123 @@
+import random
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+import lmshard
+from lmshard.jobs.pack.job import pack as pack_job
+from lmshard.jobs.pack.placement import STRATEGIES, best_fit, greedy
+from lmshard.options.jobs import PackOptions, RunOptions
+from lmshard.runner.observer import Observer
+from tests.support import files, pack, rows, run, run_json, write_jsonl
+
+
+def plain_best_fit(sizes, length):
+    spaces = []
+    for size in sorted(sizes, reverse=True):
+        fits = [space for space in spaces if space >= size]
+        if fits:
+            spaces.remove(min(fits))
+        spaces.append(min(fits, default=length) - size)
+    return sorted(spaces)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_planning_equals_the_textbook_algorithms(seed):
+    rng = random.Random(seed)
+    length = rng.choice([1, 7, 64, 300])
+    sizes = np.array([rng.randint(1, rng.choice([length, -(-length // 5)])) for _ in range(rng.randint(1, 200))])
+    placed, columns = best_fit(sizes, length)
+    assert sorted(length - np.bincount(placed, sizes)) == plain_best_fit(sizes.tolist(), length)
+    cells = [row * length + column + n for row, column, size in zip(placed, columns, sizes) for n in range(size)]
+    assert len(set(cells)) == sizes.sum()
+    assert (columns + sizes <= length).all()
+    expected, row, used = [], 0, 0
+    for size in sizes:
+        row, used = (row + 1, 0) if used + size > length else (row, used)
+        expected.append((row, used))
+        used += size
+    assert list(zip(*greedy(sizes, length))) == expected
+
+
+@pytest.mark.parametrize(("length", "expected"), [(8, 3), (9, 3), (17, 2)])
+def test_six_documents_of_four_tokens(tokenize, tmp_path, length, expected):
+    data = tokenize(write_jsonl(tmp_path / "a.jsonl", ["\x01\x02\x03"] * 6), "--val-tokens", 0)
+    compared = run_json("pack", data.path, "--seq-len", length, "--dry-run")["strategies"]
+    assert {found["strategy"]: found["rows"] for found in compared} == dict.fromkeys(STRATEGIES, expected) | {"pad": 6}
+
+
+@pytest.mark.parametrize("kind", ["text", "chat"])
+@pytest.mark.parametrize(
+    ("strategy", "overlong"),
+    [(s, o) for s in STRATEGIES for o in ("split", "truncate", "drop") if s != "concat" or o == "split"],
+)
+def test_every_token_is_packed_or_reported(dataset, chat_dataset, tmp_path, kind, strategy, overlong):
+    source, length = (dataset, 150) if kind == "text" else (chat_dataset, 230)
+    options = PackOptions(
+        dataset=str(source.path),
+        out=str(tmp_path / "p"),
+        seq_len=length,
+        strategy=strategy,
+        overlong=overlong,
+        shard_tokens=5000,
+        group_documents=70,
+    )
+    report = pack_job(options, RunOptions(), Observer()).manifest["packing"]
+    packed, cut, dropped, untrainable = lmshard.open(tmp_path / "p"), 0, 0, 0
+    for split in source.splits:
+        pieces = defaultdict(list)
+        for piece in packed.documents(split):
+            pieces[piece.row].append(piece)
+        for document in source.documents(split):
+            mine, size = sorted(pieces[document.row], key=lambda piece: piece.offset), len(document.tokens)
+            kept = size if size <= length or overlong == "split" else length * (overlong == "truncate")
+            if kept < size and kept and not document.loss_mask[1:kept].any():
+                kept, untrainable = 0, untrainable + 1
+            cut, dropped = cut + (size - kept) * bool(kept), dropped + size * (not kept)
+            assert [t for piece in mine for t in piece.tokens] == document.tokens[:kept].tolist()
+            assert [m for piece in mine for m in piece.loss_mask] == document.loss_mask[:kept].tolist()
+            assert strategy == "concat" or len(mine) == -(-kept // length)
+        assert strategy == "best-fit" or rows(packed, split) == sorted(rows(packed, split))
+    assert (report["cut_tokens"], report["dropped_tokens"], report["untrainable_documents"]) == (
+        cut,
+        dropped,
+        untrainable,
+    )
+    assert bool(untrainable) == (kind == "chat" and overlong == "truncate")
+    assert report["input_tokens"] == report["packed_tokens"] + cut + dropped
+    shapes = [np.load(path).shape for path in (packed.path / "shards").iterdir()]
+    assert ({shape[1] for shape in shapes}, sum(shape[0] for shape in shapes)) == ({length}, report["rows"])
+    loaders = (
+        lmshard.Loader(packed, batch_size=64, split=split, epochs=1, fields=("attention_mask",))
+        for split in packed.splits
+    )
+    assert sum(batch["attention_mask"].sum() for loader in loaders for batch in loader) == report["packed_tokens"]
+    run("verify", packed.path, "--against-source", 10)
+
+
+def test_packing_is_reproducible_and_its_rows_are_not_sorted(dataset, tmp_path):
+    one, five = (
+        pack(dataset, tmp_path / str(n), "--seq-len", 512, "--shard-tokens", "9k", "--workers", n) for n in (1, 5)
+    )
+    assert files(one) == files(five)
+    assert one.manifest["packing"] == run_json("pack", dataset.path, "--seq-len", 512, "--dry-run")["strategies"][0]
+    counts = next(lmshard.Loader(one, batch_size=150, shuffle=False, fields=("segment_ids",)))["segment_ids"].max(
+        axis=1
+    )
+    assert abs(np.corrcoef(counts, np.arange(150))[0, 1]) < 0.3
+    assert (
+        "already complete" in run("pack", dataset.path, "-o", one.path, "--seq-len", 512, "--shard-tokens", "9k").stdout
+    )
+    assert "--seq-len was 512" in run("pack", dataset.path, "-o", one.path, "--seq-len", 64, code=1).stderr
+
+
+def test_refusals(dataset, chat_dataset, tmp_path):
+    def error(source, *flags, out=tmp_path / "p"):
+        return run("pack", source, "-o", out, "--seq-len", 4, *flags, code=1).stderr
+
+    assert "write over" in error(dataset.path, "--overwrite", out=dataset.path)
+    assert "--pad-token" in error(dataset.path, "--pad-token", "<none>")
+    assert "bare folder" in error(dataset.path / "shards")
+    assert "every document is dropped" in error(chat_dataset.path)
+    assert "packed already" in error(pack(chat_dataset, tmp_path / "p", "--seq-len", 400).path, out=tmp_path / "q")

@@ -1,0 +1,35 @@
+import math
+
+import numpy as np
+import pytest
+
+from lmshard.jobs.tokenize.shuffle import fan_ins
+from tests.read.test_order import assert_uniform
+from tests.support import conversations, files, rows, write_jsonl
+from tests.vocabularies import template
+
+
+def test_a_corpus_sorted_by_source_comes_out_uniform(tokenize, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [f"source {n // 2000}" for n in range(20_000)])  # copies must part, too
+    order = np.array(rows(tokenize(source, "--shuffle", "--val-tokens", 0, "--shard-tokens", "9k"))) - 1
+    assert sorted(order) == list(range(20_000))
+    assert_uniform(order // 2000 * 10 + np.arange(20_000) // 2000, 100)
+    assert_uniform(order[:-1] // 2000 * 10 + order[1:] // 2000, 100)
+    assert (np.diff(order) == 1).sum() < 10
+    other = np.array(rows(tokenize(source, "--shuffle", "--val-tokens", 0, "--seed", 43)))
+    assert abs(np.corrcoef(order, other)[0, 1]) < 0.04
+
+
+@pytest.mark.parametrize("fan_in", [2, 3, 5, 128])
+def test_any_number_of_passes_gives_the_same_bytes(tokenize, tmp_path, fan_in):
+    source = write_jsonl(tmp_path / "a.jsonl", conversations(120))
+    options = {"shuffle": True, "shard_tokens": 7000, "chat_template": str(template("smollm2"))}
+    sizes = {"unit_bytes": 5000, "run_tokens": 3000, "direct_runs": 1, "fan_in": fan_in}
+    assert files(tokenize.sized(source, sizes, **options)) == files(tokenize.sized(source, {}, **options))
+
+
+def test_fan_ins_cover_the_runs_with_little_to_spare():
+    for runs in [*range(2, 300), 16_384, 16_385, 234_375, 10**7]:
+        factors = fan_ins(runs, 128)
+        assert max(factors) <= 128
+        assert 128 ** (len(factors) - 1) < runs <= math.prod(factors) < 1.1 * runs
