@@ -11,13 +11,14 @@ from lmshard.format.events import Event
 
 MAX_RECORD_BYTES = 128 << 20
 BATCH_BYTES = 1 << 18  # a batch and its tokens stay in the CPU's cache
+_RECORD_OVERHEAD = 16  # counted for each record, so that empty records fill a batch too
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB. Split it into smaller records"
 TOO_DEEP = "the record is nested too deeply (500 levels are always accepted). Flatten it"
 NOT_UTF8 = "the record is not valid UTF-8. If the file has another encoding, name it with --encoding"
 
 
 class Reading(Struct, frozen=True):
-    """How to read. Values are texts, unless `columns` names the fields of whole records."""
+    """How to read an input. A reader yields texts, or whole records if `columns` names the fields that are needed."""
 
     text_field: str | None = None
     columns: tuple[str, ...] | None = None
@@ -32,13 +33,16 @@ class Reading(Struct, frozen=True):
 
 @dataclass
 class RecordBatch:
-    """Records in file order. Rows count from 1 at the start of the unit; each is in `rows` or skipped by an event."""
+    """Records in file order.
+
+    Rows count from 1 at the start of the unit. Each row is either in `rows` or has an event that says why not.
+    """
 
     rows: Sequence[int]
     values: list[Any]
     last_row: int
     events: list[Event] = field(default_factory=list)
-    fields: list[str] = field(default_factory=list)  # of a record that lacks the text field
+    fields: list[str] = field(default_factory=list)  # for messages: the fields of a record that lacks the text field
 
 
 class BrokenFile(LmshardError):
@@ -54,12 +58,14 @@ class Unreachable(BrokenFile):
 
 
 def batched(records: Iterator[tuple[Any, int]]) -> Iterator[RecordBatch]:
-    """Number and gather records that come one by one, each with its size. An Event stands for a bad one."""
+    """Number (record, size) pairs and gather them into batches. A bad record arrives as an Event."""
     rows: list[int] = []
-    batch, size = RecordBatch(rows, [], 0), 0
+    batch = RecordBatch(rows, [], 0)
+    size = 0
     try:
-        for row, (record, its_size) in enumerate(records, 1):
-            batch.last_row, size = row, size + its_size + 16
+        for row, (record, record_size) in enumerate(records, 1):
+            batch.last_row = row
+            size += record_size + _RECORD_OVERHEAD
             if isinstance(record, Event):
                 batch.events.append(record._replace(row=row))
             else:
@@ -67,7 +73,8 @@ def batched(records: Iterator[tuple[Any, int]]) -> Iterator[RecordBatch]:
                 batch.values.append(record)
             if size >= BATCH_BYTES:
                 yield batch
-                rows, size = [], 0
+                rows = []
+                size = 0
                 batch = RecordBatch(rows, [], row)
     except BrokenFile:
         yield batch  # a run with --max-docs may end before the fault

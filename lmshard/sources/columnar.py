@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,9 +17,15 @@ from lmshard.sources import selection
 from lmshard.sources.batches import BATCH_BYTES, NOT_UTF8, BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
 
-_LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 20, 4 << 20
+_LOCAL_BUFFER = 1 << 20
+_REMOTE_BUFFER = 4 << 20
 _MOST_ROWS = 16_384
-_DICTIONARY_ROWS = 256  # the stored size of a column says little of its real size when values repeat
+# A column that stores very few bytes a row probably repeats values from a dictionary. Its stored size then says little
+# of its real size, so it is read in small batches.
+_DICTIONARY_BYTES_A_ROW = 16
+_DICTIONARY_ROWS = 256
+_ARROW_FILE_MAGIC = b"ARROW1"
+_ARROW_END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def read_columnar(
@@ -51,16 +58,20 @@ class _Columns:
     """The part of a schema that a reading wants."""
 
     def __init__(self, schema: Any, reading: Reading, advance: Callable[[float], None]) -> None:
-        self._reading, self._outline, self._row, self._advance = reading, _outline(schema), 0, advance
-        self.row_share = 0.0  # of the file
+        self._reading = reading
+        self._advance = advance
+        self._outline = _outline(schema)
+        self._row = 0
+        self.row_share = 0.0  # the share of the file that one row stands for
         if reading.columns is None:
             chosen = selection.choose_field([self._outline], reading.text_fields)
-            self.paths = [chosen[1]] if chosen else []
+            self.paths = [chosen.path] if chosen else []
         else:
             found = (find_path(self._outline, column) for column in reading.columns)
             self.paths = list(dict.fromkeys(path[:1] for path in found if path))
 
     def lacking(self, count: int) -> Iterator[RecordBatch]:
+        """Report the next `count` rows as having none of the wanted fields."""
         for first in range(0, count, _MOST_ROWS):
             rows = self._take_rows(min(_MOST_ROWS, count - first))
             events = [Event(row, "missing_field") for row in rows]
@@ -70,8 +81,9 @@ class _Columns:
         if not self.paths:
             yield from self.lacking(len(table))
         elif self._reading.columns is None:
-            column = table.column(self.paths[0][0])
-            for name in self.paths[0][1:]:
+            top_name, *nested_names = self.paths[0]
+            column = table.column(top_name)
+            for name in nested_names:
                 column = column.flatten()[column.type.get_field_index(name)]
             yield selection.keep_texts(self._to_python(column))
         else:
@@ -105,7 +117,9 @@ def _outline(schema: Any) -> dict[str, Any]:
     """A record shaped like the schema."""
 
     def empty(kind: Any) -> Any:
-        return _outline(kind) if pa.types.is_struct(kind) else [] if pa.types.is_nested(kind) else ""
+        if pa.types.is_struct(kind):
+            return _outline(kind)
+        return [] if pa.types.is_nested(kind) else ""
 
     return {field.name: empty(field.type) for field in schema}
 
@@ -115,8 +129,9 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        is_map = bool(value) and isinstance(value[0], tuple)
-        return _without_nulls(dict(value)) if is_map else [_without_nulls(item) for item in value]
+        if value and isinstance(value[0], tuple):  # pyarrow gives a map as a list of pairs
+            return _without_nulls(dict(value))
+        return [_without_nulls(item) for item in value]
     return value
 
 
@@ -126,39 +141,55 @@ def _read_parquet(
     size = file.seek(0, io.SEEK_END)
     buffer = _REMOTE_BUFFER if remote else _LOCAL_BUFFER
     parquet = pq.ParquetFile(file, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
-    metadata, columns = parquet.metadata, _Columns(parquet.schema_arrow, reading, advance)
+    metadata = parquet.metadata
+    columns = _Columns(parquet.schema_arrow, reading, advance)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-    rows = max(1, sum(group.num_rows for group in groups))
-    columns.row_share = 1 / rows
+    columns.row_share = 1 / max(1, sum(group.num_rows for group in groups))
     names = [".".join(path) for path in columns.paths]
-    # Each piece of a row group goes to the unit whose share of the bytes matches its place among the rows.
-    cuts, before = -(-unit.cuts // max(1, len(groups))), 0
+    for number, rows in _owned_rows(groups, unit, size):
+        if not names:
+            yield from columns.lacking(len(rows))
+            continue
+        tables = parquet.iter_batches(_batch_rows(groups[number], names), [number], names, use_threads=False)
+        decoded = 0
+        for table in tables:
+            first = max(0, rows.start - decoded)
+            stop = min(len(table), rows.stop - decoded)
+            decoded += len(table)
+            if decoded > rows.start:
+                yield from _in_slices(table.slice(first, stop - first), columns)
+            if decoded >= rows.stop:
+                break
+        else:
+            expected = groups[number].num_rows
+            raise BrokenFile(f"row group {number} holds {decoded} of its {expected} rows. Fetch the file again")
+
+
+def _owned_rows(groups: list[Any], unit: Unit, file_size: int) -> Iterator[tuple[int, range]]:
+    """The number of each row group that the unit reads from, and the rows in that group that are the unit's.
+
+    A unit is a range of bytes, but parquet is read by rows. So row groups are cut into pieces, and a piece that begins
+    a third of the way through the rows belongs to the unit that holds the byte a third of the way through the file.
+    """
+    total_rows = sum(group.num_rows for group in groups)
+    cuts = math.ceil(unit.cuts / max(1, len(groups)))
+    unit_stop = unit.stop or file_size
+    rows_before = 0
     for number, group in enumerate(groups):
         edges = [group.num_rows * cut // cuts for cut in range(cuts + 1)]
-        mine = [
-            (low, high)
-            for low, high in itertools.pairwise(edges)
-            if low < high and unit.start <= (before + low) * size // rows < (unit.stop or size)
+        pieces = [range(low, high) for low, high in itertools.pairwise(edges) if low < high]
+        owned = [
+            piece for piece in pieces if unit.start <= (rows_before + piece.start) * file_size // total_rows < unit_stop
         ]
-        if mine and not names:
-            yield from columns.lacking(mine[-1][1] - mine[0][0])
-        elif mine:
-            at, low, high = 0, mine[0][0], mine[-1][1]
-            for table in parquet.iter_batches(_batch_rows(group, names), [number], names, use_threads=False):
-                first, at = max(0, low - at), at + len(table)
-                if at > low:
-                    yield from _in_slices(table.slice(first, len(table) - first - max(0, at - high)), columns)
-                if at >= high:
-                    break
-            else:
-                raise BrokenFile(f"row group {number} holds {at} of its {group.num_rows} rows. Fetch the file again")
-        before += group.num_rows
+        if owned:
+            yield number, range(owned[0].start, owned[-1].stop)
+        rows_before += group.num_rows
 
 
 def _batch_rows(group: Any, names: list[str]) -> int:
     chunks = [group.column(number) for number in range(group.num_columns)]
     stored = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema.startswith(tuple(names)))
-    if stored < 16 * group.num_rows:
+    if stored < _DICTIONARY_BYTES_A_ROW * group.num_rows:
         return _DICTIONARY_ROWS
     return int(min(_MOST_ROWS, max(1, BATCH_BYTES * group.num_rows // stored)))
 
@@ -171,7 +202,7 @@ def _in_slices(table: Any, columns: _Columns) -> Iterator[RecordBatch]:
 
 def _open_arrow(source: Any) -> Any:
     source.seek(0)
-    is_stream = source.read(6) != b"ARROW1"
+    is_stream = source.read(len(_ARROW_FILE_MAGIC)) != _ARROW_FILE_MAGIC
     source.seek(0)
     return pa.ipc.open_stream(source) if is_stream else pa.ipc.open_file(source)
 
@@ -182,16 +213,25 @@ def _read_arrow(file: io.IOBase, reading: Reading, advance: Callable[[float], No
     source: Any = pa.memory_map(file.name) if isinstance(file, io.FileIO) and isinstance(file.name, str) else file
     reader = _open_arrow(source)
     is_stream = isinstance(reader, pa.ipc.RecordBatchStreamReader)
-    columns, done = _Columns(reader.schema, reading, advance), 0
-    for table in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+    columns = _Columns(reader.schema, reading, advance)
+    tables = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    position = 0
+    for table in tables:
         table.validate()
-        share, done = (source.tell() - done) / size if is_stream else 1 / reader.num_record_batches, source.tell()
+        if is_stream:
+            share = (source.tell() - position) / size
+            position = source.tell()
+        else:
+            share = 1 / reader.num_record_batches
         columns.row_share = share / max(1, len(table))
         yield from _in_slices(table, columns)
     if is_stream:
-        end = source.tell()
-        source.seek(max(0, size - 8))
-        if end != size or source.read(8) != b"\xff\xff\xff\xff\0\0\0\0":
-            raise BrokenFile(
-                "the arrow stream does not close with its end marker, so it may be cut short. Fetch it again"
-            )
+        _require_end_marker(source, size)
+
+
+def _require_end_marker(source: Any, size: int) -> None:
+    """pyarrow takes a stream that was cut between two batches for a whole one."""
+    end = source.tell()
+    source.seek(max(0, size - len(_ARROW_END_MARKER)))
+    if end != size or source.read(len(_ARROW_END_MARKER)) != _ARROW_END_MARKER:
+        raise BrokenFile("the arrow stream does not close with its end marker, so it may be cut short. Fetch it again")

@@ -9,36 +9,54 @@ from lmshard.lookup import match_name
 from lmshard.sources.batches import BrokenFile, Reading
 
 TITLE_LINES = 20
+_NARROWEST_QUESTION = 4  # cells: the question, two choices and the answer
 
 
 class Table(NamedTuple):
     delimiter: str
     names: list[str] | None  # None for MMLU's files, which have no header: a question, its choices and a letter
     width: int
-    lines_before: int  # the first record
+    lines_before: int  # how many lines lie above the first record
     spaced: bool  # whether a space follows each delimiter
 
 
 def find_table(head: list[str], form: str, reading: Reading) -> Table:
     """The header is the first line to name a wanted field, provided that the lines above it look like titles."""
     delimiters = ",;\t|" if form == "csv" else "\t,;|"
-    # Columns named by a letter are left out: a question's answer looks the same.
-    wanted = [field for field in reading.columns or reading.text_fields if len(field) > 1 or not reading.columns]
+    wanted = _header_names(reading)
     for number in range(min(TITLE_LINES, len(head))):
-        rows = [(delimiter, _cells(head[number:], delimiter)) for delimiter in delimiters]
-        for delimiter, cells in sorted(rows, key=lambda row: -len(row[1])):
-            above = [_filled(_cells([line], delimiter)) for line in head[:number]]
-            # Else it is a record in which some value happens to be "text".
-            below_titles = not above or not above[-1] or max(above) < _filled(cells)
+        cells_by_delimiter = {delimiter: _cells(head[number:], delimiter) for delimiter in delimiters}
+        widest_first = sorted(cells_by_delimiter.items(), key=lambda item: len(item[1]), reverse=True)
+        for delimiter, cells in widest_first:
+            if not _are_titles(head[:number], delimiter, cells):
+                continue  # this may be a record in which some value happens to be "text"
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:] if cell)
-            if below_titles and reading.columns and (width := _question_width(cells)):
-                return Table(delimiter, None, width, number, spaced)
-            if below_titles and any(match_name(cells, field) for field in wanted):
-                if repeated := next((field for field in wanted if cells.count(field) > 1), None):
-                    raise BrokenFile(f"two columns are named {repeated!r}. Rename one", number + 1)
-                return Table(delimiter, cells, len(cells), number + 1 + "".join(cells).count("\n"), spaced)
+            if reading.columns and (width := _question_width(cells)):
+                return Table(delimiter, names=None, width=width, lines_before=number, spaced=spaced)
+            if any(match_name(cells, field) for field in wanted):
+                repeated = [field for field in wanted if cells.count(field) > 1]
+                if repeated:
+                    raise BrokenFile(f"two columns are named {repeated[0]!r}. Rename one", number + 1)
+                header_lines = 1 + "".join(cells).count("\n")
+                return Table(delimiter, cells, width=len(cells), lines_before=number + header_lines, spaced=spaced)
+    # No line names a wanted field, so the first line is taken for the header.
     delimiter = max(delimiters, key=lambda delimiter: len(_cells(head, delimiter)))
-    return Table(delimiter, names := _cells(head, delimiter), len(names), 1, spaced=False)
+    names = _cells(head, delimiter)
+    return Table(delimiter, names, width=len(names), lines_before=1, spaced=False)
+
+
+def _header_names(reading: Reading) -> list[str]:
+    """The names by which to recognise the header."""
+    if not reading.columns:
+        return list(reading.text_fields)
+    # Columns named by one letter are left out, because the answer to a question looks the same.
+    return [column for column in reading.columns if len(column) > 1]
+
+
+def _are_titles(lines: list[str], delimiter: str, cells_below: list[str]) -> bool:
+    """Whether the lines end with a blank one, or all have fewer cells than the line below them."""
+    widths = [_filled(_cells([line], delimiter)) for line in lines]
+    return not widths or widths[-1] == 0 or max(widths) < _filled(cells_below)
 
 
 def _cells(lines: Iterable[str], delimiter: str) -> list[str]:
@@ -55,5 +73,8 @@ def _filled(cells: list[str]) -> int:
 def _question_width(cells: list[str]) -> int:
     """The number of cells up to the answer, or 0 if this is no row of MMLU's."""
     width = max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
-    is_question = width >= 4 and re.fullmatch("[A-Z]", cells[width - 1].strip()) and not match_name(cells, "question")
-    return width if is_question else 0
+    if width < _NARROWEST_QUESTION:
+        return 0
+    ends_with_letter = re.fullmatch("[A-Z]", cells[width - 1].strip())
+    is_header = match_name(cells, "question")
+    return width if ends_with_letter and not is_header else 0

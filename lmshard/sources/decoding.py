@@ -11,7 +11,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmshard.errors import brief
 from lmshard.sources.batches import BrokenFile
@@ -19,7 +19,9 @@ from lmshard.sources.batches import BrokenFile
 Chunks = Iterator[bytes]
 
 HEAD_BYTES = 1 << 16
+MAGIC_BYTES = 16  # enough to tell the compression by
 _MOST_OUTPUT = 1 << 20
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS  # adding 16 makes zlib expect gzip's header and checksum
 _ZSTD_INPUT = 1 << 12  # zstandard cannot limit its output, and inflates a byte to 32 kB at the most
 _BOMS = [
     (codecs.BOM_UTF8, "utf-8"),
@@ -33,8 +35,9 @@ codecs.register_error("lmshard.invalid", lambda error: ("\udcff", error.end))
 
 
 def peek(chunks: Chunks, size: int = HEAD_BYTES) -> tuple[bytes, Chunks]:
-    """At least `size` bytes, if there are so many, and the whole stream still."""
-    seen, count = [], 0
+    """The first `size` bytes or more (fewer if the stream is shorter), and the whole stream from its start."""
+    seen = []
+    count = 0
     try:
         while count < size and (chunk := next(chunks, None)) is not None:
             seen.append(chunk)
@@ -42,12 +45,12 @@ def peek(chunks: Chunks, size: int = HEAD_BYTES) -> tuple[bytes, Chunks]:
     except BrokenFile as error:
         if not count:
             raise
-        chunks = _failing(error)  # in its turn, when the line that it falls on is known
+        chunks = _failing(error)  # raise it when the reader gets this far, and so knows which line it falls on
     return b"".join(seen), itertools.chain(seen, chunks)
 
 
 def _failing(error: BrokenFile) -> Chunks:
-    yield from ()
+    yield from ()  # makes this a generator, so that nothing is raised until it is read
     raise error
 
 
@@ -67,45 +70,76 @@ def _whole_output(frame: Any, data: bytes) -> Chunks:
     yield frame.decompress(data)
 
 
+def _gzip_frame() -> Any:
+    return zlib.decompressobj(_GZIP_WINDOW)
+
+
 def _zstd_frame() -> Any:
     import zstandard
 
     return zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
 
 
-# name: (magic number, a new decompressor, its output for some input, the most input at a time)
-_CODECS: dict[str, tuple[bytes, Callable[[], Any], Callable[[Any, bytes], Chunks], int]] = {
-    "gzip": (rb"\x1f\x8b", lambda: zlib.decompressobj(31), _zlib_output, HEAD_BYTES),
-    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _zstd_frame, _whole_output, _ZSTD_INPUT),
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.BZ2Decompressor, _buffered_output, HEAD_BYTES),
-    "xz": (rb"\xfd7zXZ\x00", lzma.LZMADecompressor, _buffered_output, HEAD_BYTES),
+class _Codec(NamedTuple):
+    magic: bytes  # a pattern for the first bytes of a file
+    new_frame: Callable[[], Any]  # makes the decompressor for one frame
+    output: Callable[[Any, bytes], Chunks]  # feeds bytes to that decompressor
+    most_input: int  # bytes to feed it at a time
+
+
+_CODECS = {
+    "gzip": _Codec(rb"\x1f\x8b", _gzip_frame, _zlib_output, HEAD_BYTES),
+    # A data frame, or a skippable frame.
+    "zstd": _Codec(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _zstd_frame, _whole_output, _ZSTD_INPUT),
+    # The header, then the mark of a block or of the stream's end.
+    "bzip2": _Codec(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", bz2.BZ2Decompressor, _buffered_output, HEAD_BYTES),
+    "xz": _Codec(rb"\xfd7zXZ\x00", lzma.LZMADecompressor, _buffered_output, HEAD_BYTES),
 }
 
 
 def compression(head: bytes) -> str | None:
-    return next((name for name, (magic, *_) in _CODECS.items() if re.match(magic, head)), None)
+    for name, codec in _CODECS.items():
+        if re.match(codec.magic, head):
+            return name
+    return None
+
+
+def _in_steps(chunks: Chunks, step: int) -> Chunks:
+    for chunk in chunks:
+        for at in range(0, len(chunk), step):
+            yield chunk[at : at + step]
 
 
 def decompress(chunks: Chunks, codec: str) -> Chunks:
     """Every member or frame, each checked to its end."""
-    _, new_frame, output, step = _CODECS[codec]
+    _, new_frame, output, most_input = _CODECS[codec]
     frame = None
-    for data in (chunk[at : at + step] for chunk in chunks for at in range(0, len(chunk), step)):
-        while data := (data if frame else data.lstrip(b"\0")):  # archivers pad with zeros
-            frame = frame or new_frame()
+    for data in _in_steps(chunks, most_input):
+        while data:
+            if frame is None:
+                data = data.lstrip(b"\0")  # archivers pad with zeros between frames
+                if not data:
+                    break
+                frame = new_frame()
             try:
                 yield from filter(None, output(frame, data))
             except Exception as error:  # each library has its own
                 raise BrokenFile(f"the {codec} data is damaged ({brief(error)}). Fetch the file again") from None
-            data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+            if not frame.eof:
+                break
+            data = frame.unused_data
+            frame = None
     if frame is not None:
         raise BrokenFile(f"the {codec} data is truncated: it ends in mid-stream. Fetch the file again")
 
 
 def text_encoding(head: bytes, declared: str | None) -> tuple[str, int]:
     """The encoding, and the length of the byte-order mark. A mark overrules what was declared."""
-    marked = ((encoding, len(bom)) for bom, encoding in _BOMS if head.startswith(bom))
-    return next(marked, (codecs.lookup(declared or "utf-8").name, 0))
+    unmarked = codecs.lookup(declared or "utf-8").name
+    for bom, encoding in _BOMS:
+        if head.startswith(bom):
+            return encoding, len(bom)
+    return unmarked, 0
 
 
 def to_utf8(chunks: Chunks, encoding: str, bom: int) -> Chunks:

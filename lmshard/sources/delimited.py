@@ -14,13 +14,15 @@ from lmshard.sources.decoding import Chunks
 from lmshard.sources.jsonl import OVERLONG, line_batches
 from lmshard.sources.selection import SURROGATE
 
+_SPLIT_AND_EXTENSION = re.compile(r"(_(test|val|dev|train))?\..*", re.IGNORECASE)
+
 
 def read_delimited(chunks: Chunks, form: str, name: str, reading: Reading) -> Iterator[RecordBatch]:
     csv.field_size_limit(MAX_RECORD_BYTES)
     lines = _lines(chunks)
     head = list(itertools.islice(lines, 10 * TITLE_LINES))
     table = find_table(head, form, reading)
-    subject = re.sub(r"(_(test|val|dev|train))?\..*", "", PurePosixPath(name).name, flags=re.IGNORECASE)
+    subject = _SPLIT_AND_EXTENSION.sub("", PurePosixPath(name).name)  # MMLU names its files like anatomy_test.csv
     return batched(_records(itertools.chain(head[table.lines_before :], lines), table, form, subject))
 
 
@@ -28,10 +30,11 @@ def _records(lines: Iterator[str], table: Table, form: str, subject: str) -> Ite
     quoting: Any = csv.QUOTE_NONE if form == "tsv-unquoted" else csv.QUOTE_MINIMAL
     reader = csv.reader(lines, delimiter=table.delimiter, quoting=quoting, skipinitialspace=table.spaced, strict=True)
     while True:
-        read = reader.line_num
-        line = table.lines_before + read + 1
+        lines_read = reader.line_num
+        line = table.lines_before + lines_read + 1
         try:
             cells = next(reader)
+            # A row of blank cells is no record, unless the table has only one column.
             if any(map(str.strip, cells)) or len(cells) == table.width == 1:
                 yield _record(cells, table, subject), sum(map(len, cells))
         except StopIteration:
@@ -40,8 +43,10 @@ def _records(lines: Iterator[str], table: Table, form: str, subject: str) -> Ite
             yield Event(0, bad.reason, bad.detail, line), 0
         except csv.Error as error:
             detail = f"the quoting is broken ({error}). Fix the row"
-            detail += "; if quotes are text, pass --format tsv-unquoted" * (table.delimiter == "\t")
-            if reader.line_num > read + 1 or "end of data" in str(error):  # it may have swallowed other rows
+            if table.delimiter == "\t":
+                detail += "; if quotes are text, pass --format tsv-unquoted"
+            may_have_swallowed_rows = reader.line_num > lines_read + 1 or "end of data" in str(error)
+            if may_have_swallowed_rows:
                 raise BrokenFile(TOO_LARGE if "field limit" in str(error) else detail, line) from None
             yield Event(0, "broken_row", detail, line), 0
 
@@ -62,6 +67,8 @@ def _lines(chunks: Chunks) -> Iterator[str]:
     for number, line in enumerate(itertools.chain.from_iterable(line_batches(chunks)), 1):
         if line is OVERLONG:
             raise BrokenFile(TOO_LARGE, number)
-        # Old Mac spreadsheets end their rows with a carriage return alone.
-        for piece in line.splitlines(keepends=True) if b"\r" in line else (line,):
-            yield piece.decode("utf-8", "surrogateescape")
+        if b"\r" in line:  # old Mac spreadsheets end their rows with a carriage return alone
+            for piece in line.splitlines(keepends=True):
+                yield piece.decode("utf-8", "surrogateescape")
+        else:
+            yield line.decode("utf-8", "surrogateescape")

@@ -20,7 +20,10 @@ from lmshard.sources.inputs import Input
 from lmshard.sources.raw import Raw, local_version
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_LOOKUPS = 16
+_WILDCARD = re.compile(r"[*?\[]")
+# An optional byte-order mark, any opening brackets, and an object up to the end of its first key.
+_JSON_RECORDS = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[^"]*"\s*:')
+_LOOKUPS = 16  # how many URLs are asked for their size at once
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,13 @@ class Finder:
             described = dict(zip(urls, pool.map(remote.describe, urls)))
         finally:
             pool.shutdown(cancel_futures=True)
-        return [item for text in arguments for item in ([described[text]] if text in described else self._find(text))]
+        inputs = []
+        for argument in arguments:
+            if argument in described:
+                inputs.append(described[argument])
+            else:
+                inputs += self._find(argument)
+        return inputs
 
     def has_splits(self, argument: str) -> bool:
         """Whether this names a hub dataset, or a folder that a `DatasetDict` was saved to."""
@@ -51,9 +60,12 @@ class Finder:
     def is_hub_name(self, text: str) -> bool:
         if not _HUB_NAME.fullmatch(text) or os.path.lexists(text):
             return False
-        asked = self.subset or self.split or self.revision or self.download
+        if self.subset or self.split or self.revision or self.download:
+            return True
+        # Without a hub option, what looks like a mistyped path is reported as one.
         is_file_name = names.suggested_format(text) or names.is_compressed(text)
-        return bool(asked) or not (is_file_name or os.path.isdir(text.partition("/")[0]))
+        owner = text.partition("/")[0]
+        return not is_file_name and not os.path.isdir(owner)
 
     def _find(self, text: str) -> list[Input]:
         if text == "-":
@@ -78,7 +90,7 @@ class Finder:
         return found
 
     def _glob(self, pattern: str) -> list[Input]:
-        # Brackets in the folders that exist are part of their names.
+        # The leading folders that exist are escaped, because any brackets in them are part of their names.
         parts = Path(os.path.abspath(pattern)).parts
         depth = next(depth for depth in range(len(parts), 0, -1) if os.path.isdir(os.path.join(*parts[:depth])))
         base = os.path.join(*parts[:depth])
@@ -86,10 +98,13 @@ class Finder:
         folders = [path for path in matches if os.path.isdir(path)]
         files = set(matches).difference(folders)
         within = {path for folder in folders for path in self._walk(folder)}
-        if not parts[-1].strip("*"):  # every file was asked for, which is to name the folder
-            files, within = set(), files | within
+        if not parts[-1].strip("*"):  # `folder/*` is filtered in the same way as `folder`
+            within |= files
+            files = set()
         named = [path for path in files if not self._is_output(path) and not self._is_metadata(path, parts[-1])]
-        return sorted([*map(_local, named), *self._choose(base, sorted(within - files))], key=lambda item: item.name)
+        inputs = [_local(path) for path in named]
+        inputs += self._choose(base, sorted(within - files))
+        return sorted(inputs, key=lambda item: item.name)
 
     def _is_metadata(self, path: str, pattern: str) -> bool:
         skipped = names.is_passed_over(os.path.basename(path)) and pattern.startswith("*")
@@ -98,8 +113,10 @@ class Finder:
         return skipped
 
     def _folder(self, folder: str) -> list[Input]:
-        if os.path.isfile(listing := os.path.join(folder, "dataset_dict.json")):
-            splits, split = _saved(listing).get("splits", []), self.split or "train"
+        listing = os.path.join(folder, "dataset_dict.json")
+        if os.path.isfile(listing):
+            splits = _saved(listing).get("splits", [])
+            split = self.split or "train"
             if split not in splits:
                 raise LmshardError(f"{folder} has no split {split!r}. Choose one of {', '.join(splits)} with --split.")
             if len(splits) > 1 and not self.split:
@@ -108,6 +125,7 @@ class Finder:
         return self._choose(folder, sorted(self._walk(folder)))
 
     def _walk(self, folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+        """The files below a folder. `above` holds the folders that led here, so that a loop of links ends."""
         real = os.path.realpath(folder)
         if real in above or (above and self._is_output(folder)):
             return
@@ -142,8 +160,9 @@ class Finder:
         if not items and not glob.has_magic(url):
             return [remote.describe(url)]
         last = url.rstrip("/").rpartition("/")[2]
-        if url not in listed and not (glob.has_magic(last) and last.strip("*")):
-            base = names.redact(re.split(r"[*?\[]", url)[0].rstrip("/"))
+        selects_by_name = glob.has_magic(last) and last.strip("*") != ""  # as *.jsonl does, and * does not
+        if url not in listed and not selects_by_name:
+            base = names.redact(_WILDCARD.split(url)[0].rstrip("/"))
             visible = [item for item in items if not names.is_passed_over(item.name[len(base) :].lstrip("/"))]
             items = self._data_files(base, visible)
         if not items:
@@ -154,10 +173,10 @@ class Finder:
         taken: list[Input] = []
         left_out: list[Input] = []
         for item in items:
-            is_data = not item.pipe and (
-                self.any_extension or names.suggested_format(item.name) or _holds_records(item)
-            )
-            (taken if is_data else left_out).append(item)
+            if self._is_data(item):
+                taken.append(item)
+            else:
+                left_out.append(item)
         if left_out:
             self.warn(
                 f"Left out of {base}, as being of no known format: {_some(left_out)}. Name a file to have it read."
@@ -166,6 +185,11 @@ class Finder:
         if 0 < len(texts) < len(taken) and not self.any_extension:
             self.warn(f"{base} has plain text among its other data, which is read too: {_some(texts)}.")
         return taken
+
+    def _is_data(self, item: Input) -> bool:
+        if item.pipe:
+            return False
+        return self.any_extension or names.suggested_format(item.name) is not None or _holds_records(item)
 
 
 def find_again(name: str) -> Input:
@@ -210,16 +234,16 @@ def _local(path: str) -> Input:
 
 
 def _holds_records(item: Input) -> bool:
-    """For a file whose name says nothing. One that cannot be read is taken, so that it fails aloud."""
+    """Judge a file by its first bytes. One that cannot be read counts as data, so that the run reports its fault."""
     try:
-        head, chunks = decoding.peek(Raw(item).chunks(), 16)
+        head, chunks = decoding.peek(Raw(item).chunks(), decoding.MAGIC_BYTES)
         if codec := decoding.compression(head):
             chunks = decoding.decompress(chunks, codec)
         head, _ = decoding.peek(chunks)
     except BrokenFile:
         return True
     is_pointer = head.startswith(b"version https://git-lfs") and not names.suffix(item.name)
-    return bool(is_pointer or sniff.binary_format(head) or re.match(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"[^"]*"\s*:', head))
+    return bool(is_pointer or sniff.binary_format(head) or _JSON_RECORDS.match(head))
 
 
 def _expand_list(argument: str) -> list[str]:
@@ -237,13 +261,20 @@ def _expand_list(argument: str) -> list[str]:
     lines = [line for line in lines if line and not line.startswith("#")]
     if not lines:
         raise LmshardError(f"The list {item.name} is empty. Put one path or URL on each line.")
-    if item.is_remote and (local := next((line for line in lines if not _is_web_url(line)), None)):
-        raise LmshardError(f"The remote list {item.name} names {local[:80]!r}, which is no web URL. Check the address.")
+    for line in lines:
+        if item.is_remote and not _is_web_url(line):
+            raise LmshardError(
+                f"The remote list {item.name} names {line[:80]!r}, which is no web URL. Check the address."
+            )
     folder = os.path.dirname(item.name)
+    return [_beside(folder, line) for line in lines]
 
-    def beside(line: str) -> str:
-        path = os.path.join(folder, line)
-        found = not names.is_url(line) and (os.path.lexists(path) or glob.glob(os.path.join(glob.escape(folder), line)))
-        return path if found else line
 
-    return [beside(line) for line in lines]
+def _beside(folder: str, line: str) -> str:
+    """The line as a path in the list's folder if it matches anything there, and otherwise as it is."""
+    if names.is_url(line):
+        return line
+    path = os.path.join(folder, line)
+    if os.path.lexists(path) or glob.glob(os.path.join(glob.escape(folder), line)):
+        return path
+    return line

@@ -15,6 +15,9 @@ from lmshard.sources.names import redact_urls, suggested_format
 # A card that sets one of these changes the rows, so only `datasets` can read its files.
 _ROW_OPTIONS = {"columns": None, "filters": None, "field": None, "encoding": "utf-8", "encoding_errors": None}
 _STREAM_ROWS = 256
+_STREAM_NAME = re.compile(
+    r"hf://datasets/(?P<dataset>.+?)@(?P<commit>\w+)#(?P<subset>.+)/(?P<split>[^/]+)/(?P<share>\d+)"
+)
 
 
 def find_on_hub(name: str, subset: str | None, split: str, revision: str | None, download: bool) -> list[Input]:
@@ -31,7 +34,8 @@ def find_on_hub(name: str, subset: str | None, split: str, revision: str | None,
             )
         if _reads_natively(builder, files[split]):
             return [_hub_file(url, download) for url in files[split]]
-        commit, subset = builder.base_path.partition("@")[2].partition("/")[0], builder.config.name
+        commit = builder.base_path.partition("@")[2].partition("/")[0]  # from hf://datasets/owner/name@commit/...
+        subset = builder.config.name
         shares = _stream(name, subset, split, commit).num_shards
     except LmshardError:
         raise
@@ -45,8 +49,9 @@ def find_on_hub(name: str, subset: str | None, split: str, revision: str | None,
 def find_again(name: str) -> Input:
     """The input that `find_on_hub` gave this name."""
     try:
-        if match := re.fullmatch(r"hf://datasets/(.+?)@(\w+)#(.+)/([^/]+)/(\d+)", name):
-            return find_on_hub(match[1], match[3], match[4], match[2], download=False)[int(match[5])]
+        if match := _STREAM_NAME.fullmatch(name):
+            shares = find_on_hub(match["dataset"], match["subset"], match["split"], match["commit"], download=False)
+            return shares[int(match["share"])]
         return _hub_file(name, download=False)
     except Exception as error:
         raise LmshardError(_explain(name, error)) from None
@@ -99,8 +104,8 @@ def _hub_file(url: str, download: bool) -> Input:
 
     system = hub.HfFileSystem()
     found = system.resolve_path(url)
-    where: dict[str, Any] = {"repo_id": found.repo_id, "filename": found.path_in_repo, "repo_type": "dataset"}
-    commit = where["revision"] = found.revision
+    commit = found.revision
+    where = {"repo_id": found.repo_id, "filename": found.path_in_repo, "repo_type": "dataset", "revision": commit}
     if download:
         path = str(hub.hf_hub_download(**where))
         return Input(url, os.path.getsize(path), commit, location=path)
@@ -117,7 +122,7 @@ def _explain(name: str, error: Exception) -> str:
         )
     if "gated" in message or "401" in message or "403" in message:
         remedy = "Accept its terms on the hub, and set HF_TOKEN or run `hf auth login`"
-    elif "onfig" in message:
+    elif "onfig" in message:  # "config" or "Config"
         remedy = "Choose one with --subset"
     else:
         remedy = "Check the name and --revision; a private dataset needs HF_TOKEN"

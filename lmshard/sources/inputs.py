@@ -39,4 +39,6 @@ class Unit(Struct, frozen=True):
 
     @property
     def size(self) -> int:
-        return sum(item.size or 0 for item in self.inputs) if self.stop is None else self.stop - self.start
+        if self.stop is None:
+            return sum(item.size or 0 for item in self.inputs)
+        return self.stop - self.start

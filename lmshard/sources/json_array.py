@@ -1,4 +1,4 @@
-"""A JSON array, or objects that follow each other over several lines each, streamed. A row is an element."""
+"""Stream a JSON array, or a series of objects that each span several lines. A row is an element."""
 
 import codecs
 import json
@@ -28,13 +28,18 @@ _LONGEST_TOKEN = 16  # an error this near the end of the buffer may be a cut esc
 class _Scanner:
     def __init__(self, chunks: Chunks) -> None:
         self._texts = codecs.iterdecode(chunks, "utf-8", "surrogateescape")
-        self._buffer, self._at, self._lines_before, self._has_invalid = "", 0, 0, False
+        self._buffer = ""
+        self._at = 0
+        self._lines_before = 0  # the lines that have been dropped from the buffer
+        self._has_invalid = False  # whether the buffer holds bytes that were not UTF-8
 
     def line(self, at: int | None = None) -> int:
-        return self._lines_before + self._buffer.count("\n", 0, self._at if at is None else at) + 1
+        if at is None:
+            at = self._at
+        return self._lines_before + self._buffer.count("\n", 0, at) + 1
 
     def next_character(self) -> str:
-        """The next that is not white space, or "" at the end. It is not consumed."""
+        """The next character that is not white space, or "" at the end. It is not consumed."""
         while True:
             self._at = _SPACE.match(self._buffer, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._buffer) or not self._read_more():
@@ -42,7 +47,8 @@ class _Scanner:
 
     def take(self, character: str) -> bool:
         found = self.next_character() == character
-        self._at += found
+        if found:
+            self._at += 1
         return found
 
     def value(self) -> tuple[Any, int]:
@@ -61,10 +67,12 @@ class _Scanner:
                 raise self.broken(str(error)) from None
             else:
                 if end < len(self._buffer) - _LONGEST_TOKEN or not self._read_more():
-                    start, self._at = self._at, end
-                    if invalid := self._has_invalid and SURROGATE.search(self._buffer, start, end):
-                        value = Event(0, "invalid_utf8", NOT_UTF8, self.line(invalid.start()))
-                    return value, end - start
+                    break
+        start = self._at
+        self._at = end
+        if self._has_invalid and (invalid := SURROGATE.search(self._buffer, start, end)):
+            value = Event(0, "invalid_utf8", NOT_UTF8, self.line(invalid.start()))
+        return value, end - start
 
     def broken(self, cause: str, at: int | None = None) -> BrokenFile:
         return BrokenFile(f"the JSON is broken or cut short ({cause}). Fix the file, or fetch it again", self.line(at))
@@ -74,13 +82,15 @@ class _Scanner:
         unread = len(self._buffer) - self._at
         if unread > MAX_RECORD_BYTES:
             raise BrokenFile(TOO_LARGE, self.line())
-        wanted, more = min(max(unread, BATCH_BYTES), MAX_RECORD_BYTES + 1 - unread), []
+        wanted = min(max(unread, BATCH_BYTES), MAX_RECORD_BYTES + 1 - unread)
+        more = []
         while wanted > 0 and (text := next(self._texts, None)) is not None:
             more.append(text)
             wanted -= len(text)
         if more:
             self._lines_before = self.line() - 1
-            self._buffer, self._at = "".join([self._buffer[self._at :], *more]), 0
+            self._buffer = "".join([self._buffer[self._at :], *more])
+            self._at = 0
             self._has_invalid = not self._buffer.isascii() and SURROGATE.search(self._buffer) is not None
         return bool(more)
 

@@ -1,8 +1,10 @@
 """JSON Lines. A row is a line, and a unit owns the lines that begin in its range."""
 
+import codecs
 import io
 import json
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,27 +26,33 @@ from lmshard.sources.decoding import HEAD_BYTES, Chunks
 
 OVERLONG = b"\xff overlong\n"  # stands in for a line that was not kept
 _PARSE_ERRORS = (ValueError, RecursionError)
+_SAMPLE_LINES = 200  # the text field is chosen from this many lines
+_NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f]')  # msgspec refuses these characters in the name of a field
 
 
 def line_batches(chunks: Chunks, skip_first: bool = False, within: int | None = None) -> Iterator[list[bytes]]:
     """The lines that begin in the first `within` bytes, a batch at a time."""
     lines: list[bytes] = []
-    partial: list[bytes] = []
-    size = partial_size = position = 0
-    dropping = skip_first
+    size = 0
+    partial: list[bytes] = []  # the pieces of a line whose end has not been read yet
+    partial_size = 0
+    position = 0
+    dropping = skip_first  # whether the current line is being thrown away
     while True:
         try:
             chunk = next(chunks)
         except StopIteration:
             break
         except BrokenFile:
-            yield from [lines] * bool(lines)  # so that the fault is placed at its line
+            if lines:
+                yield lines  # so that the fault is reported at the right line
             raise
         finished = False
         if within is not None and position + len(chunk) >= within:
             end = chunk.find(b"\n", max(0, within - 1 - position))
             finished = end >= 0 or dropping
-            chunk = chunk[: end + 1] if end >= 0 else chunk
+            if end >= 0:
+                chunk = chunk[: end + 1]
         position += len(chunk)
         found = io.BytesIO(chunk).readlines()
         rest = found.pop() if found and not found[-1].endswith(b"\n") else b""
@@ -57,13 +65,16 @@ def line_batches(chunks: Chunks, skip_first: bool = False, within: int | None = 
             lines += found
             size += partial_size + len(chunk) - len(rest)
             finished = finished and not rest
-            partial, partial_size, dropping = [], 0, False
+            partial, partial_size = [], 0
+            dropping = False
         if rest and not dropping:
             partial.append(rest)
             partial_size += len(rest)
         if partial_size > MAX_RECORD_BYTES:  # report it now: its end may be gigabytes away
             lines.append(OVERLONG)
-            partial, partial_size, dropping, size = [], 0, True, BATCH_BYTES
+            size = BATCH_BYTES
+            partial, partial_size = [], 0
+            dropping = True
         if finished:
             break
         if size >= BATCH_BYTES and lines:
@@ -79,22 +90,27 @@ def read_jsonl(head: bytes, batches: Iterator[list[bytes]], reading: Reading) ->
     """`head` is the start of the file, so that every unit of it settles on the same field."""
     candidates = reading.text_fields
     chosen = selection.choose_field(_first_records(head), candidates)
-    path = chosen[1] if chosen else tuple(candidates[0].split("."))
+    if chosen:
+        candidates = (chosen.name,)
+        path = chosen.path
+    else:
+        path = tuple(candidates[0].split("."))
     decode, take = _fast_decoder(path if reading.columns is None else ())
     row = 0
     for lines in batches:
-        rows, row = range(row + 1, row + 1 + len(lines)), row + len(lines)
+        rows = range(row + 1, row + 1 + len(lines))
+        row += len(lines)
         try:
             batch = RecordBatch(rows, list(map(take, map(decode, lines))), row)
         except _PARSE_ERRORS:
-            yield _read_carefully(lines, rows, decode, take, reading, chosen[:1] if chosen else candidates)
+            yield _read_carefully(lines, rows, decode, take, reading, candidates)
         else:
             yield batch if reading.columns else selection.keep_texts(batch)
 
 
 def _first_records(head: bytes) -> list[Any]:
     records = []
-    for line in head[:HEAD_BYTES].split(b"\n", 200)[:200]:
+    for line in head[:HEAD_BYTES].split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]:
         try:
             records.append(_parse(line))
         except BadRecord:
@@ -103,9 +119,14 @@ def _first_records(head: bytes) -> list[Any]:
 
 
 def _fast_decoder(path: tuple[str, ...]) -> tuple[Callable[[bytes], Any], Callable[[Any], Any]]:
-    """A decoder that builds only the string at `path`, and the function that takes it out."""
-    if not path or any(character in name for name in path for character in '"\\' + "".join(map(chr, range(32)))):
-        return msgspec.json.Decoder(dict if not path else _Unmatchable).decode, lambda record: record
+    """A decoder that builds only the string at `path`, and the function that takes it out.
+
+    With an empty path, the decoder builds the whole record.
+    """
+    if not path:
+        return msgspec.json.Decoder(dict).decode, lambda record: record
+    if any(_NEEDS_ESCAPE.search(name) for name in path):
+        return msgspec.json.Decoder(_Unmatchable).decode, lambda record: record
     shape: Any = str | None
     for name in reversed(path):
         shape = msgspec.defstruct("Record", [("value", shape)], rename={"value": name}, gc=False)
@@ -124,32 +145,42 @@ def _read_carefully(
     reading: Reading,
     candidates: tuple[str, ...],
 ) -> RecordBatch:
-    """Line by line. A line's fate never depends on its neighbours, so it does not depend on the unit size."""
-    easy, hard = RecordBatch([], [], rows[-1]), RecordBatch([], [], rows[-1])
+    """Read a batch that the fast decoder refused, line by line.
+
+    Each line still goes to the fast decoder first (the easy lines), and to Python's parser only if that fails (the hard
+    ones). So a line's result never depends on its neighbours, and therefore not on the unit size.
+    """
+    last_row = rows[-1]
     easy_rows: list[int] = []
     hard_rows: list[int] = []
+    easy = RecordBatch(easy_rows, [], last_row)
+    hard = RecordBatch(hard_rows, [], last_row)
     for row, line in zip(rows, lines):
         try:
             easy.values.append(take(decode(line)))
             easy_rows.append(row)
         except _PARSE_ERRORS:
-            if line.removeprefix(b"\xef\xbb\xbf").strip():
+            if line.removeprefix(codecs.BOM_UTF8).strip():
                 try:
                     hard.values.append(_parse(line))
                     hard_rows.append(row)
                 except BadRecord as bad:
                     hard.events.append(Event(row, bad.reason, bad.detail))
-    easy.rows, hard.rows = easy_rows, hard_rows
-    easy = easy if reading.columns else selection.keep_texts(easy)
+    if not reading.columns:
+        easy = selection.keep_texts(easy)
     hard = selection.select(hard, reading, candidates, may_need_repair=True)
     kept = sorted([*zip(easy.rows, easy.values), *zip(hard.rows, hard.values)], key=operator.itemgetter(0))
     return RecordBatch(
-        [row for row, _ in kept], [value for _, value in kept], rows[-1], easy.events + hard.events, hard.fields
+        rows=[row for row, _ in kept],
+        values=[value for _, value in kept],
+        last_row=last_row,
+        events=easy.events + hard.events,
+        fields=hard.fields,
     )
 
 
 def _parse(line: bytes) -> Any:
-    """With Python's parser, which takes NaN and lone surrogates."""
+    """Parse a line with Python's parser, which unlike msgspec accepts NaN and lone surrogates."""
     if line is OVERLONG:
         raise BadRecord("too_large", TOO_LARGE)
     try:
@@ -159,9 +190,8 @@ def _parse(line: bytes) -> Any:
     except RecursionError:
         raise BadRecord("too_deep", TOO_DEEP) from None
     except ValueError as error:
-        cause = (
-            f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
-            if isinstance(error, json.JSONDecodeError)
-            else error
-        )
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        else:
+            cause = str(error)
         raise BadRecord("broken_json", f"the line is not valid JSON ({cause}). Fix the line") from None

@@ -19,10 +19,14 @@ _METADATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state|metadata|manifest)\.json|_success|_(common_)?metadata",
     re.IGNORECASE,
 )
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
+_USER_AND_PASSWORD = re.compile(r"://[^/]*:[^/]*@")
+_QUOTED_CREDENTIALS = re.compile(r"://[^/\s]*@")
+_QUOTED_QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
 
 
 def is_url(text: str) -> bool:
-    return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]*://", text) is not None
+    return _SCHEME.match(text) is not None
 
 
 def redact(text: str) -> str:
@@ -30,14 +34,17 @@ def redact(text: str) -> str:
     if not is_url(text):
         return text
     parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") and "=" not in parts.query:  # `?` is a wildcard, `#` a plain character
-        return re.sub(r"://[^/]*:[^/]*@", "://", text, count=1)
-    return urlunsplit((parts.scheme, parts.netloc.rpartition("@")[2], parts.path, "", ""))
+    if parts.scheme not in ("http", "https") and "=" not in parts.query:
+        # In such a URL, `?` is a wildcard and `#` is a plain character, so both are kept.
+        return _USER_AND_PASSWORD.sub("://", text, count=1)
+    host = parts.netloc.rpartition("@")[2]
+    return urlunsplit((parts.scheme, host, parts.path, "", ""))
 
 
 def redact_urls(message: str) -> str:
     """Another library's message, with no secret in any URL that it quotes."""
-    return re.sub(r"\?[^\s'\"]*=[^\s'\"]*", "", re.sub(r"://[^/\s]*@", "://", message))
+    message = _QUOTED_CREDENTIALS.sub("://", message)
+    return _QUOTED_QUERY.sub("", message)
 
 
 def is_compressed(name: str) -> bool:
@@ -45,9 +52,11 @@ def is_compressed(name: str) -> bool:
 
 
 def suffix(name: str) -> str:
-    """The lower-case extension, under that of any compression."""
+    """The lower-case extension, ignoring any compression: .jsonl for a.JSONL.gz."""
     path = PurePosixPath(name.lower())
-    return (path.with_suffix("") if is_compressed(name) else path).suffix
+    if is_compressed(name):
+        path = path.with_suffix("")
+    return path.suffix
 
 
 def suggested_format(name: str) -> str | None:
@@ -57,4 +66,5 @@ def suggested_format(name: str) -> str | None:
 def is_passed_over(relative_path: str) -> bool:
     """Hidden files, READMEs and dataset metadata."""
     parts = relative_path.split("/")
-    return any(part.startswith(".") or part == "__MACOSX" for part in parts) or bool(_METADATA.fullmatch(parts[-1]))
+    is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in parts)
+    return is_hidden or _METADATA.fullmatch(parts[-1]) is not None

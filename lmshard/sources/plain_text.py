@@ -9,7 +9,9 @@ from lmshard.sources.selection import keep_texts
 
 
 def read_text(chunks: Chunks, separator: str | None) -> Iterator[RecordBatch]:
-    return map(keep_texts, batched(_texts(_unix_newlines(chunks), (separator or "").replace("\r\n", "\n").encode())))
+    mark = (separator or "").replace("\r\n", "\n").encode()
+    texts = _texts(_unix_newlines(chunks), mark)
+    return map(keep_texts, batched(texts))
 
 
 def _texts(chunks: Chunks, mark: bytes) -> Iterator[tuple[str | Event, int]]:
@@ -26,7 +28,7 @@ def _texts(chunks: Chunks, mark: bytes) -> Iterator[tuple[str | Event, int]]:
 
 
 def _pieces(chunks: Chunks, mark: bytes) -> Iterator[bytearray]:
-    """One that is over the limit is the last."""
+    """The bytes between marks. Reading stops at a piece that outgrows the size limit, which the caller refuses."""
     pending = bytearray()
     for chunk in chunks:
         searched = max(0, len(pending) - len(mark))
@@ -44,6 +46,6 @@ def _unix_newlines(chunks: Chunks) -> Chunks:
     held = b""
     for chunk in chunks:
         data = held + chunk
-        held = b"\r" * data.endswith(b"\r")
+        held = b"\r" if data.endswith(b"\r") else b""  # the next chunk may begin with its "\n"
         yield data[: len(data) - len(held)].replace(b"\r\n", b"\n")
     yield held

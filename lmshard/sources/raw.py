@@ -13,6 +13,7 @@ from lmshard.sources.batches import BrokenFile
 from lmshard.sources.inputs import Input
 
 CHUNK = 1 << 16
+_PIPE_MEMORY = 8 << 20  # if a first look at a pipe reads more than this, it is kept on disk
 
 
 def local_version(status: os.stat_result) -> str:
@@ -23,14 +24,18 @@ class Raw:
     """One reading of an input. `position` is how far it has got."""
 
     def __init__(self, item: Input, peek: bool = False) -> None:
-        self.item, self.position, self.peek = item, 0, peek
+        self.item = item
+        self.peek = peek
+        self.position = 0
 
     def chunks(self, start: int = 0) -> Iterator[bytes]:
         self.position = start
         if self.item.pipe:
             chunks = _pipe(self.item.name).chunks(keep=self.peek)
+        elif self.item.is_remote:
+            chunks = remote.fetch(self.item, start)
         else:
-            chunks = remote.fetch(self.item, start) if self.item.is_remote else self._local_chunks(start)
+            chunks = self._local_chunks(start)
         try:
             for chunk in chunks:
                 self.position += len(chunk)
@@ -40,7 +45,9 @@ class Raw:
 
     def open(self) -> io.RawIOBase:
         """For random access."""
-        return _RemoteFile(self.item) if self.item.is_remote else io.FileIO(self.item.location or self.item.name)
+        if self.item.is_remote:
+            return _RemoteFile(self.item)
+        return io.FileIO(self.item.location or self.item.name)
 
     def require_unchanged(self) -> None:
         if not (self.item.pipe or self.item.location or self.item.stream):
@@ -62,7 +69,9 @@ class _RemoteFile(io.RawIOBase):
     """Fetches exactly what is read."""
 
     def __init__(self, item: Input) -> None:
-        self._item, self._size, self._position = item, item.size or 0, 0
+        self._item = item
+        self._size = item.size or 0
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -71,7 +80,8 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def read(self, size: int = -1) -> Any:
@@ -82,11 +92,11 @@ class _RemoteFile(io.RawIOBase):
 
 
 class _Pipe:
-    """Keeps what a first look has read, for the real reading to begin with."""
+    """A pipe can be read only once, so what a first look reads is kept and replayed to the real reading."""
 
     def __init__(self, name: str) -> None:
         self._file = sys.stdin.buffer if name == "-" else open(name, "rb")  # noqa: SIM115 (read until the process ends)
-        self._seen = tempfile.SpooledTemporaryFile(8 << 20)  # noqa: SIM115
+        self._seen = tempfile.SpooledTemporaryFile(_PIPE_MEMORY)  # noqa: SIM115
 
     def chunks(self, keep: bool) -> Iterator[bytes]:
         self._seen.seek(0)

@@ -15,7 +15,7 @@ from lmshard.sources.plain_text import read_text
 from lmshard.sources.raw import Raw
 from lmshard.sources.selection import select_all
 
-_MOST_LAYERS = 3
+_MOST_LAYERS = 3  # of compression, one inside another
 
 
 class Records:
@@ -25,10 +25,14 @@ class Records:
     """
 
     def __init__(self, item: Input, unit: Unit, reading: Reading, peek: bool = False) -> None:
-        self._item, self._unit, self._reading, self._raw = item, unit, reading, Raw(item, peek)
+        self._item = item
+        self._unit = unit
+        self._reading = reading
+        self._raw = Raw(item, peek)
         self.format: str | None = None
         self._divisible = False
-        self._share: float | None = None  # of a table, which is not read from front to back
+        # Parquet and Arrow are not read from front to back, so their progress is kept as a share of the file.
+        self._share: float | None = None
 
     @property
     def bytes_read(self) -> int:
@@ -47,12 +51,15 @@ class Records:
             self._raw.require_unchanged()
 
     def first_records(self) -> list[Any]:
-        """Enough to tell their kind by. Of a table, only the schema is read."""
-        return next((batch.values[:100] for batch in self if batch.values), [])
+        """Enough records to tell what kind they are. For Parquet and Arrow, only the schema is read."""
+        for batch in self:
+            if batch.values:
+                return batch.values[:100]
+        return []
 
     def _batches(self) -> Iterator[RecordBatch]:
         item, unit, reading = self._item, self._unit, self._reading
-        head, chunks = decoding.peek(self._raw.chunks(), 16)
+        head, chunks = decoding.peek(self._raw.chunks(), decoding.MAGIC_BYTES)
         if not head and names.is_compressed(item.name):
             raise BrokenFile("the file is empty, which no compressed file is. Fetch it again, or remove it")
         stored_as_is = item.seekable and not decoding.compression(head)
@@ -60,27 +67,24 @@ class Records:
             return
         for _ in range(_MOST_LAYERS):
             if codec := decoding.compression(head):
-                head, chunks = decoding.peek(decoding.decompress(chunks, codec), 16)
+                head, chunks = decoding.peek(decoding.decompress(chunks, codec), decoding.MAGIC_BYTES)
         head, chunks = decoding.peek(chunks)
         if form := sniff.binary_format(head):
-            self.format, self._divisible = form, stored_as_is and form == "parquet"
+            self.format = form
+            self._divisible = stored_as_is and form == "parquet"
             if self._divisible or not unit.start:
                 yield from self._columnar(form, None if stored_as_is else chunks)
             return
         encoding, bom = decoding.text_encoding(head, reading.encoding)
         head, chunks = decoding.peek(decoding.to_utf8(chunks, encoding, bom))
         head = head[: decoding.HEAD_BYTES]
-        self.format = form = sniff.text_format(head, item.name, reading.format, reading.columns or reading.text_fields)
+        form = sniff.text_format(head, item.name, reading.format, reading.columns or reading.text_fields)
+        self.format = form
         self._divisible = stored_as_is and form == "jsonl" and encoding == "utf-8"
-        if unit.start and self._divisible:
-            # Begin one byte early: if that byte ends a line, the line after it is this unit's.
-            within = unit.stop and unit.stop - unit.start + 1
-            yield from read_jsonl(head, line_batches(self._raw.chunks(unit.start - 1), True, within), reading)
-        elif unit.start:
+        if unit.start and not self._divisible:
             return
-        elif form == "jsonl":
-            within = max(1, unit.stop - bom) if self._divisible and unit.stop else None
-            yield from read_jsonl(head, line_batches(chunks, False, within), reading)
+        if form == "jsonl":
+            yield from read_jsonl(head, self._unit_lines(chunks, bom), reading)
         elif form == "json":
             yield from select_all(read_json(chunks), reading, may_need_repair=True)
         elif form != "text":
@@ -92,8 +96,19 @@ class Records:
         else:
             raise BrokenFile("this is plain text, which has no fields. Leave it out, or pass --kind text")
 
+    def _unit_lines(self, chunks: decoding.Chunks, bom: int) -> Iterator[list[bytes]]:
+        """The lines that begin in this unit. `chunks` is the whole file, less `bom` bytes of byte-order mark."""
+        start, stop = self._unit.start, self._unit.stop
+        if start:
+            # Begin one byte early: if that byte ends a line, the line after it is this unit's.
+            within = None if stop is None else stop - start + 1
+            return line_batches(self._raw.chunks(start - 1), skip_first=True, within=within)
+        if self._divisible and stop:
+            return line_batches(chunks, within=max(1, stop - bom))
+        return line_batches(chunks)
+
     def _columnar(self, form: str, chunks: decoding.Chunks | None) -> Iterator[RecordBatch]:
-        """These formats need random access, so `chunks`, if the file has none, go to a temporary file first."""
+        """These formats need random access. A file without it comes as `chunks`, which go to a temporary file."""
         from lmshard.sources.columnar import read_columnar, read_outline
 
         with ExitStack() as stack:

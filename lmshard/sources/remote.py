@@ -16,11 +16,18 @@ from lmshard.sources.names import redact, redact_urls
 T = TypeVar("T")
 
 _ATTEMPTS = 7
-_FIRST_WAIT, _LONGEST_WAIT = 0.25, 300.0
-_TIMEOUT = (15, 120)
+_FIRST_WAIT = 0.25
+_LONGEST_WAIT = 300.0
+_CONNECT_TIMEOUT = 15
+_READ_TIMEOUT = 120
 _CHUNK = 1 << 16
 # Requests grow, so that a run which stops early has fetched little and a long one makes few.
-_FIRST_REQUEST, _LARGEST_REQUEST = 1 << 16, 32 << 20
+_FIRST_REQUEST = 1 << 16
+_LARGEST_REQUEST = 32 << 20
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified")  # each fsspec back end has its own
+_PARTIAL_CONTENT = 206
+_RANGE_NOT_SATISFIABLE = 416
+_TRY_LATER = (408, 429)  # Request Timeout and Too Many Requests
 _REFUSALS = {
     401: "Give credentials (for the hub, set HF_TOKEN or run `hf auth login`)",
     403: "Check that you have access (a gated dataset's terms must be accepted) and that a signed URL is still valid",
@@ -47,7 +54,7 @@ def describe(url: str, name: str | None = None) -> Input:
 
 
 def from_listing(url: str, info: dict[str, Any]) -> Input:
-    version = next((info[key] for key in ("ETag", "etag", "generation", "mtime", "LastModified") if key in info), "")
+    version = next((info[key] for key in _VERSION_KEYS if key in info), "")
     return Input(redact(url), info["size"], str(version), location=url)
 
 
@@ -69,10 +76,12 @@ def list_files(url: str, pattern: bool) -> dict[str, dict[str, Any]]:
         found = _retrying(lambda: _call(system.glob if pattern else system.find, path, detail=True))
     except Unreachable as error:
         raise LmshardError(f"{redact(url)}: {error}.") from None
-    # Keep the host and credentials of protocols whose paths leave them out.
+    files = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
+    # Some protocols leave the host and credentials out of their paths, so what precedes the path in the URL is kept.
     prefix = url.rstrip("/").removesuffix(path.rstrip("/"))
-    join = system.unstrip_protocol if prefix == url.rstrip("/") else prefix.__add__
-    return {join(name): info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
+    if prefix == url.rstrip("/"):  # the URL does not end with the path
+        return {system.unstrip_protocol(name): info for name, info in files.items()}
+    return {prefix + name: info for name, info in files.items()}
 
 
 def fetch(item: Input, start: int, stop: int | None = None) -> Iterator[bytes]:
@@ -85,7 +94,8 @@ def fetch(item: Input, start: int, stop: int | None = None) -> Iterator[bytes]:
         until = min(end, start + request) if item.seekable and end is not None else None
         try:
             for chunk in transfer(item, start, until):
-                start, failures = start + len(chunk), 0
+                start += len(chunk)
+                failures = 0
                 yield chunk
             if end is None:
                 return
@@ -110,7 +120,8 @@ def _retrying(attempt: Callable[[], T]) -> T:
 def _wait(error: _Transient, failures: int) -> None:
     if failures >= _ATTEMPTS:
         raise Unreachable(f"gave up after {failures} attempts: {error}. Run the same command again to resume")
-    time.sleep(min(_LONGEST_WAIT, max(error.wait, _FIRST_WAIT * 2 ** (failures - 1) * random.uniform(1, 1.3))))
+    backoff = _FIRST_WAIT * 2 ** (failures - 1) * random.uniform(1, 1.3)
+    time.sleep(min(_LONGEST_WAIT, max(error.wait, backoff)))
 
 
 def _is_http(url: str) -> bool:
@@ -148,7 +159,10 @@ def _request(url: str, headers: dict[str, str]) -> Any:
 
     try:
         response = _session(os.getpid()).get(
-            url, headers={"Accept-Encoding": "identity", **headers}, stream=True, timeout=_TIMEOUT
+            url,
+            headers={"Accept-Encoding": "identity", **headers},
+            stream=True,
+            timeout=(_CONNECT_TIMEOUT, _READ_TIMEOUT),
         )
     except requests.RequestException as error:
         cause = redact_urls(brief(error))
@@ -156,10 +170,10 @@ def _request(url: str, headers: dict[str, str]) -> Any:
             raise Unreachable(f"{cause}. {_REFUSALS[404]}") from None
         raise _Transient(cause) from None
     status = response.status_code
-    if status < 300 or status == 416:
+    if status < 300 or status == _RANGE_NOT_SATISFIABLE:
         return response
     response.close()
-    if status in (408, 429) or status >= 500:
+    if status in _TRY_LATER or status >= 500:
         raise _Transient(f"HTTP {status} {response.reason}", _retry_after(response.headers.get("Retry-After", "")))
     raise Unreachable(f"HTTP {status} {response.reason}. {_REFUSALS.get(status, _REFUSALS[404])}")
 
@@ -179,12 +193,13 @@ def _version(response: Any) -> str:
 def _describe_http(url: str, name: str) -> Input:
     # Not HEAD: a signed URL is valid for one method only.
     with _request(url, {"Range": "bytes=0-0"}) as response:
-        if response.status_code == 416:
+        if response.status_code == _RANGE_NOT_SATISFIABLE:  # the file is empty
             return Input(name, 0, _version(response), location=url)
-        ranged = response.status_code == 206
-        size = response.headers.get("Content-Range" if ranged else "Content-Length", "").rpartition("/")[2]
-        known = size.isdecimal()
-        return Input(name, int(size) if known else None, _version(response), seekable=ranged and known, location=url)
+        ranged = response.status_code == _PARTIAL_CONTENT
+        header = response.headers.get("Content-Range" if ranged else "Content-Length", "")
+        total = header.rpartition("/")[2]  # a range reads like "bytes 0-0/1234"
+        size = int(total) if total.isdecimal() else None
+        return Input(name, size, _version(response), seekable=ranged and size is not None, location=url)
 
 
 def _get(item: Input, start: int, stop: int | None) -> Iterator[bytes]:
@@ -192,16 +207,20 @@ def _get(item: Input, start: int, stop: int | None) -> Iterator[bytes]:
 
     wanted = {} if stop is None else {"Range": f"bytes={start}-{stop - 1}"}
     with _request(item.location or "", item.headers | wanted) as response:
-        pinned = item.name.startswith("hf://")
-        if response.status_code == 416 or (not pinned and _version(response) not in ("", item.version)):
+        pinned = item.name.startswith("hf://")  # a hub file is named by its commit, and so cannot change
+        changed = not pinned and _version(response) not in ("", item.version)
+        if changed or response.status_code == _RANGE_NOT_SATISFIABLE:
             raise Unreachable("the file changed on the server during the run. Run the command again")
-        at = start if response.status_code == 206 else 0  # a server may ignore the range
+        ranged = response.status_code == _PARTIAL_CONTENT  # a server may ignore the range and send the whole file
+        at = start if ranged else 0
         try:
             for chunk in response.raw.stream(_CHUNK, decode_content=False):
-                if piece := chunk[max(0, start - at) : None if stop is None else stop - at]:
+                first = max(0, start - at)
+                piece = chunk[first:] if stop is None else chunk[first : stop - at]
+                if piece:
                     yield piece
                 at += len(chunk)
-                if stop is not None and at >= stop and response.status_code != 206:
+                if stop is not None and at >= stop and not ranged:
                     return
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise _Transient(f"the connection broke ({type(error).__name__})") from None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmshard.format.events import Event
 from lmshard.lookup import MISSING, find_path, lookup
@@ -10,29 +10,44 @@ from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, TOO_LARGE, Readi
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", list: "a list", dict: "an object", str: "a string"}
+_MOST_FIELD_NAMES = 50
+
+
+class ChosenField(NamedTuple):
+    name: str  # as it was asked for
+    path: tuple[str, ...]  # the keys that lead to it, as the file spells them
 
 
 def kind_of(value: Any) -> str:
     return _KINDS.get(type(value), f"a {type(value).__name__}")
 
 
-def choose_field(records: Sequence[Any], candidates: tuple[str, ...]) -> tuple[str, tuple[str, ...]] | None:
-    """The first candidate that any of a file's first records has, and its path there."""
-    found = ((field, path) for field in candidates for record in records if (path := find_path(record, field)))
-    return next(found, None)
+def choose_field(records: Sequence[Any], candidates: tuple[str, ...]) -> ChosenField | None:
+    """The first candidate that any of a file's first records has."""
+    for field in candidates:
+        for record in records:
+            if path := find_path(record, field):
+                return ChosenField(field, path)
+    return None
 
 
 def first_present(record: Any, candidates: tuple[str, ...]) -> Any:
-    return next((value for field in candidates if (value := lookup(record, field)) is not MISSING), MISSING)
+    for field in candidates:
+        value = lookup(record, field)
+        if value is not MISSING:
+            return value
+    return MISSING
 
 
 def field_names(record: dict[str, Any], depth: int = 2) -> list[str]:
     """For messages: the fields of a record, with dotted paths to nested ones."""
     names = []
-    for name, value in list(record.items())[:50]:
-        nested = field_names(value, depth - 1) if isinstance(value, dict) and depth else []
-        names += [f"{name}.{inner}" for inner in nested] or [str(name)]
-    return [SURROGATE.sub("\ufffd", name) for name in names[:50]]
+    for name, value in list(record.items())[:_MOST_FIELD_NAMES]:
+        if isinstance(value, dict) and value and depth:
+            names += [f"{name}.{inner}" for inner in field_names(value, depth - 1)]
+        else:
+            names.append(str(name))
+    return [SURROGATE.sub("\ufffd", name) for name in names[:_MOST_FIELD_NAMES]]
 
 
 def repair(value: Any) -> Any:
@@ -41,25 +56,37 @@ def repair(value: Any) -> Any:
         return SURROGATE.sub("\ufffd", value)
     if isinstance(value, dict):
         return {repair(key): repair(item) for key, item in value.items()}
-    return [repair(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [repair(item) for item in value]
+    return value
+
+
+def _all_good_texts(values: list[Any]) -> bool:
+    """The usual case, checked without a loop in Python: all are strings, and none is blank or too large."""
+    return (
+        set(map(type, values)) <= {str}
+        and all(values)
+        and not any(map(str.isspace, values))
+        and max(map(len, values), default=0) <= MAX_RECORD_BYTES
+    )
 
 
 def keep_texts(batch: RecordBatch, may_need_repair: bool = False) -> RecordBatch:
     """Leave only texts worth encoding in `values`, with an event for each other value."""
-    values = batch.values
-    plain = not may_need_repair and set(map(type, values)) <= {str} and all(values)
-    if plain and not any(map(str.isspace, values)) and max(map(len, values), default=0) <= MAX_RECORD_BYTES:
+    if not may_need_repair and _all_good_texts(batch.values):
         return batch
     rows, texts = [], []
-    for row, value in zip(batch.rows, values):
+    for row, value in zip(batch.rows, batch.values):
         if isinstance(value, bytes):
             try:
                 value = value.decode()
             except UnicodeDecodeError:
                 batch.events.append(Event(row, "invalid_utf8", NOT_UTF8))
                 continue
-        if value is None or value is MISSING:
-            batch.events.append(Event(row, "null" if value is None else "missing_field"))
+        if value is None:
+            batch.events.append(Event(row, "null"))
+        elif value is MISSING:
+            batch.events.append(Event(row, "missing_field"))
         elif not isinstance(value, str):
             detail = f"the text is {kind_of(value)}, not a string. Fix the record, or check --text-field"
             batch.events.append(Event(row, "not_text", detail))
@@ -101,17 +128,22 @@ def select(batch: RecordBatch, reading: Reading, candidates: tuple[str, ...], ma
         batch.fields = batch.fields or field_names(lacking or {})
         return keep_texts(batch, may_need_repair)
     if may_need_repair:
-        wanted = {column.partition(".")[0].casefold() for column in reading.columns}
-        for row, record in zip(batch.rows, records):
-            read = {name: value for name, value in record.items() if name.casefold() in wanted}
-            try:
-                repaired = repair(read)
-            except RecursionError:  # the encoder will refuse it
-                continue
-            if repaired != read:
-                record.update(repaired)
-                batch.events.append(Event(row, "lone_surrogate"))
+        _repair_columns(batch, reading.columns)
     return batch
+
+
+def _repair_columns(batch: RecordBatch, columns: tuple[str, ...]) -> None:
+    """Replace lone surrogates, in place, in the fields that will be read."""
+    wanted = {column.partition(".")[0].casefold() for column in columns}
+    for row, record in zip(batch.rows, batch.values):
+        read = {name: value for name, value in record.items() if name.casefold() in wanted}
+        try:
+            repaired = repair(read)
+        except RecursionError:  # the encoder will refuse it
+            continue
+        if repaired != read:
+            record.update(repaired)
+            batch.events.append(Event(row, "lone_surrogate"))
 
 
 def select_all(
@@ -121,5 +153,5 @@ def select_all(
     candidates = reading.text_fields
     for number, batch in enumerate(batches):
         if number == 0 and (chosen := choose_field(batch.values, candidates)):
-            candidates = chosen[:1]
+            candidates = (chosen.name,)
         yield select(batch, reading, candidates, may_need_repair)

@@ -8,58 +8,89 @@ from lmshard.sources.names import suffix, suggested_format
 
 _HTML = re.compile(rb"(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body|error)\b", re.IGNORECASE)
 _ERROR_TITLE = re.compile(rb"<error>|<(title|h1)>[^<]*(\b[45]\d\d\b|error|not found|denied|forbidden)", re.IGNORECASE)
+_OBJECT_START = re.compile(rb'\{\s*"[^"]*"\s*:')
+_OBJECT_WITH_ONE_LINE_KEY = re.compile(rb'\{\s*"[^"\n]*"\s*:')
+_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*\{")
+_ARRAY_OF_KEYED_OBJECTS = re.compile(rb'\[\s*\{\s*"')
+_VALUE_BELOW_ARRAY = re.compile(rb"\]\s*\n[\[{]")  # an array ends, and a new line begins another value
+
+_PARQUET_MAGIC = b"PAR1"
+_ARROW_FILE_MAGIC = b"ARROW1\0\0"
+_ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
+_ZIP_MAGIC = b"PK\x03\x04"
+_SEVEN_ZIP_MAGIC = b"7z\xbc\xaf"
+_TAR_MAGICS = (b"ustar\0", b"ustar ")
+_TAR_MAGIC_OFFSET = 257
 
 
 def binary_format(head: bytes) -> str | None:
-    if head.startswith(b"PAR1") and b"\0" in head:
+    if head.startswith(_PARQUET_MAGIC) and b"\0" in head:  # text may begin with the same letters
         return "parquet"
-    return "arrow" if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")) else None
+    if head.startswith((_ARROW_FILE_MAGIC, _ARROW_STREAM_MAGIC)):
+        return "arrow"
+    return None
 
 
 def text_format(head: bytes, name: str, declared: str | None, fields: tuple[str, ...]) -> str:
     """The format of a file whose first bytes, as UTF-8, are `head`."""
-    suggested, start = suggested_format(name), head.lstrip()
+    suggested = suggested_format(name)
+    start = head.lstrip()
     if start.startswith(b"version https://git-lfs.github.com/spec/"):
         raise BrokenFile("this is a Git LFS pointer, not the data. Run `git lfs pull`", 1)
     if declared:
         return declared
-    if (
-        _HTML.match(start)
-        and suffix(name) not in (".html", ".htm")
-        and (suggested != "text" or _ERROR_TITLE.search(start))
-    ):
+    if _is_stray_html(start, name):
         raise BrokenFile(
             "this is an HTML page, probably an error page from a failed download. Fetch the file again, or pass "
             "--format text if the page is the document",
             1,
         )
     first_line = start.partition(b"\n")[0].strip()
-    if re.match(rb'\[\s*\{\s*"', start) and suggested != "jsonl":
+    if _ARRAY_OF_KEYED_OBJECTS.match(start) and suggested != "jsonl":
         return "json"
     if first_line.startswith(b"{") and _is_object(first_line, whole=b"\n" in start):
         return "jsonl"
     _refuse_binary(head, structured=suggested in ("json", "jsonl"))
     if suggested in ("json", "jsonl"):
-        is_array = re.match(rb"\[\s*\{" if suggested == "jsonl" else rb"\[", start) and not re.search(
-            rb"\]\s*\n[\[{]", start
-        )
-        return "json" if first_line == b"{" or is_array else "jsonl"
+        return "json" if first_line == b"{" or _is_one_array(start, suggested) else "jsonl"
     if suggested in ("csv", "tsv"):
         return suggested
-    if re.match(rb'\{\s*"[^"\n]*"\s*:', start) and suggested is None:
+    if _OBJECT_WITH_ONE_LINE_KEY.match(start) and suggested is None:
         return "json" if first_line == b"{" else "jsonl"
-    cells = re.split(r"[,;\t]", first_line.decode(errors="replace").replace('"', "").casefold())
-    if len(cells) > 1 and any(field.casefold() in cells for field in fields) and not any(" " in cell for cell in cells):
+    if _is_csv_header(first_line, fields):
         return "csv"
     if suggested in ("parquet", "arrow"):
         raise BrokenFile(f"this is not a whole {suggested} file. Fetch it again, or name its format with --format")
     return "text"
 
 
+def _is_stray_html(start: bytes, name: str) -> bool:
+    """Whether this is a web page under another kind of name. In a text file, only an error page counts."""
+    if not _HTML.match(start) or suffix(name) in (".html", ".htm"):
+        return False
+    return suggested_format(name) != "text" or _ERROR_TITLE.search(start) is not None
+
+
+def _is_one_array(start: bytes, suggested: str) -> bool:
+    """Whether the file is a single array, and not JSON Lines whose first line happens to be an array."""
+    if not start.startswith(b"["):
+        return False
+    if suggested == "jsonl" and not _ARRAY_OF_OBJECTS.match(start):  # it takes more to overrule the name
+        return False
+    return not _VALUE_BELOW_ARRAY.search(start)
+
+
+def _is_csv_header(line: bytes, fields: tuple[str, ...]) -> bool:
+    """Whether a line is a list of single words, one of which is a wanted field."""
+    cells = re.split(r"[,;\t]", line.decode(errors="replace").replace('"', "").casefold())
+    names_a_field = any(field.casefold() in cells for field in fields)
+    return len(cells) > 1 and names_a_field and not any(" " in cell for cell in cells)
+
+
 def _is_object(line: bytes, whole: bool) -> bool:
     """Whether a line is a JSON object or, if its end is not in sight, begins as one."""
     if not whole:
-        return re.match(rb'\{\s*"[^"]*"\s*:', line) is not None
+        return _OBJECT_START.match(line) is not None
     try:
         json.loads(line.decode(errors="replace"))
     except (ValueError, RecursionError):
@@ -68,7 +99,10 @@ def _is_object(line: bytes, whole: bool) -> bool:
 
 
 def _refuse_binary(head: bytes, structured: bool) -> None:
-    if head.startswith((b"PK\x03\x04", b"7z\xbc\xaf")) or head[257:263] in (b"ustar\0", b"ustar "):
+    if head.startswith((_ZIP_MAGIC, _SEVEN_ZIP_MAGIC)) or head.startswith(_TAR_MAGICS, _TAR_MAGIC_OFFSET):
         raise BrokenFile("this is an archive. Unpack it, and name the folder")
-    if head[:1024].count(b"\0") > len(head[:1024]) // 4 or (b"\0" in head[:16] and not structured):
+    sample = head[:1024]
+    has_many_zeros = sample.count(b"\0") > len(sample) // 4
+    has_early_zero = b"\0" in head[:16]
+    if has_many_zeros or (has_early_zero and not structured):
         raise BrokenFile("this is binary data of no known format. If it is UTF-16, pass --encoding utf-16-le", 1)

@@ -1,11 +1,13 @@
 """Cut inputs into units of work. The documents and their rows do not depend on where the cuts fall."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.names import is_compressed, suggested_format
 
-_SMALLEST, _LARGEST = 1 << 18, 128 << 20
+_SMALLEST = 1 << 18
+_LARGEST = 128 << 20
 _SMALLEST_REMOTE = 16 << 20  # each unit fetches its file's head or footer again
 _UNITS_A_WORKER = 16
 _MOST_UNITS = 200_000
@@ -16,11 +18,13 @@ _MOST_CUTS = 8  # each share of a row group decodes the shares before it too
 def unit_size(inputs: Sequence[Input], workers: int) -> int:
     """Small enough to keep every worker busy, and large enough that the driver's list stays short."""
     total = sum(item.size or 0 for item in inputs)
-    return max(_SMALLEST, min(total // (_UNITS_A_WORKER * workers), _LARGEST), total // _MOST_UNITS)
+    preferred = min(total // (_UNITS_A_WORKER * workers), _LARGEST)
+    return max(preferred, _SMALLEST, total // _MOST_UNITS)
 
 
 def parquet_cuts(inputs: Sequence[Input], workers: int) -> int:
-    return min(_MOST_CUTS, -(-workers // max(1, len(inputs))))
+    workers_a_file = math.ceil(workers / max(1, len(inputs)))
+    return min(_MOST_CUTS, workers_a_file)
 
 
 def plan_units(inputs: Sequence[Input], size: int, cuts: int = 1) -> Iterator[tuple[int, Unit]]:
@@ -36,10 +40,12 @@ def plan_units(inputs: Sequence[Input], size: int, cuts: int = 1) -> Iterator[tu
             group.append(item)
             group_size += item.size or 0
         elif item.size and item.seekable and _may_divide(item):
-            count = -(-item.size // (max(size, _SMALLEST_REMOTE) if item.is_remote else size))
+            share_size = max(size, _SMALLEST_REMOTE) if item.is_remote else size
+            count = math.ceil(item.size / share_size)
             for share in range(count):
-                start, stop = item.size * share // count, item.size * (share + 1) // count
-                yield number, Unit([item], start, stop, 1 if item.is_remote else cuts)
+                start = item.size * share // count
+                stop = item.size * (share + 1) // count
+                yield number, Unit([item], start, stop, cuts=1 if item.is_remote else cuts)
         else:
             yield number, Unit([item])
     if group:
