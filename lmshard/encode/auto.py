@@ -34,12 +34,14 @@ def describe_auto(name: str, trust_remote_code: bool) -> Description:
     if auto(texts, add_special_tokens=False, split_special_tokens=False)["input_ids"] != expected:
         raise ValueError(f"{type(auto).__name__} changes the text in Python, which lmshard cannot reproduce")
     file = cached_file(name, "tokenizer.json", _raise_exceptions_for_missing_entries=False)
-    differs = file is not None and ids(Tokenizer.from_file(file)) != expected
-    return msgspec.structs.replace(found, differs_from_file=os.path.abspath(file) if differs else None)
+    if file is not None and ids(Tokenizer.from_file(file)) != expected:
+        return msgspec.structs.replace(found, differs_from_file=os.path.abspath(file))
+    return found
 
 
 def main(name: str, trust_remote_code: bool) -> None:
-    result, sys.stdout = sys.stdout.buffer, sys.stderr
+    result = sys.stdout.buffer
+    sys.stdout = sys.stderr  # so that nothing a library prints is mixed into the result
     if not trust_remote_code:
         sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds importing it
     try:
@@ -50,4 +52,4 @@ def main(name: str, trust_remote_code: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2] == "1")
+    main(name=sys.argv[1], trust_remote_code=sys.argv[2] == "1")

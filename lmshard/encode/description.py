@@ -22,7 +22,7 @@ class Description(Struct, frozen=True):
     fingerprint: str
     vocab_size: int  # the largest id, added tokens included, plus one
     special_tokens: dict[str, str]  # by role
-    known_ids: dict[str, int]  # of added tokens and those with a role
+    known_ids: dict[str, int]  # the ids of the added tokens and of the tokens that have a role
     prefix: list[int]  # what the tokenizer itself puts before a text
     chat_templates: dict[str, str]
     differs_from_file: str | None = None  # the tokenizer.json that AutoTokenizer loaded and then changed
@@ -50,25 +50,13 @@ def describe(text: str, config: dict[str, Any], guess_roles: bool = True) -> Des
     tokenizer.no_padding()
     if getattr(tokenizer.model, "dropout", None):
         tokenizer.model.dropout = None
-    text, vocab = tokenizer.to_str(), tokenizer.get_vocab(with_added_tokens=True)
+    source = json.loads(tokenizer.to_str())
+    vocab = tokenizer.get_vocab(with_added_tokens=True)
     added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
-    sample = tokenizer.encode("a")
-    prefix = sample.ids[: sample.special_tokens_mask.index(0)] if 0 in sample.special_tokens_mask else []
-
-    named = {role: value.get("content") if isinstance(value, dict) else value for role, value in config.items()}
-    roles = {role: token for role, token in named.items() if role.endswith("_token") and isinstance(token, str)}
-    roles = {role: token for role, token in roles.items() if token in vocab}
+    prefix = _prefix(tokenizer)
+    roles = _declared_roles(config, vocab)
     if guess_roles:
-        if prefix:
-            roles.setdefault("bos_token", next(token for token, number in vocab.items() if number == prefix[0]))
-        for role, tokens in _CUSTOMARY.items():
-            if token := next((token for token in tokens if token in added), None):
-                roles.setdefault(role, token)
-
-    templates = config.get("chat_template") or {}
-    if isinstance(templates, list):
-        templates = {entry["name"]: entry["template"] for entry in templates}
-    source = json.loads(text)
+        _add_guessed_roles(roles, prefix, vocab, added)
     return Description(
         text=_compact(source),
         fingerprint=_fingerprint(source),
@@ -76,12 +64,51 @@ def describe(text: str, config: dict[str, Any], guess_roles: bool = True) -> Des
         special_tokens=roles,
         known_ids=added | {token: vocab[token] for token in roles.values()},
         prefix=prefix,
-        chat_templates={"default": templates} if isinstance(templates, str) else templates,
+        chat_templates=_chat_templates(config),
     )
 
 
+def _prefix(tokenizer: Any) -> list[int]:
+    """The ids that the tokenizer puts before the first token of a text."""
+    sample = tokenizer.encode("a")
+    if 0 not in sample.special_tokens_mask:
+        return []
+    first_of_text = sample.special_tokens_mask.index(0)
+    return list(sample.ids[:first_of_text])
+
+
+def _declared_roles(config: dict[str, Any], vocab: dict[str, int]) -> dict[str, str]:
+    roles = {}
+    for role, value in config.items():
+        token = value.get("content") if isinstance(value, dict) else value
+        if role.endswith("_token") and isinstance(token, str) and token in vocab:
+            roles[role] = token
+    return roles
+
+
+def _add_guessed_roles(roles: dict[str, str], prefix: list[int], vocab: dict[str, int], added: dict[str, int]) -> None:
+    """Fill the roles that the config leaves open."""
+    if prefix:
+        first_token = next(token for token, number in vocab.items() if number == prefix[0])
+        roles.setdefault("bos_token", first_token)
+    for role, tokens in _CUSTOMARY.items():
+        present = [token for token in tokens if token in added]
+        if present:
+            roles.setdefault(role, present[0])
+
+
+def _chat_templates(config: dict[str, Any]) -> dict[str, str]:
+    """The templates by name. A config holds a single template, a list of named ones, or a mapping."""
+    templates = config.get("chat_template") or {}
+    if isinstance(templates, str):
+        return {"default": templates}
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}
+    return templates
+
+
 def _compact(tokenizer: dict[str, Any]) -> str:
-    """With merges written as "a b" where they can be, which both engines load in less time and half the memory."""
+    """The JSON, with merges written as "a b" if all can be. Both engines load that faster, in half the memory."""
     merges = [" ".join(pair) for pair in tokenizer["model"].get("merges", ())]
     if merges and all(merge.count(" ") == 1 and not merge.startswith("#version") for merge in merges):
         tokenizer = tokenizer | {"model": tokenizer["model"] | {"merges": merges}}
@@ -89,12 +116,17 @@ def _compact(tokenizer: dict[str, Any]) -> str:
 
 
 def _fingerprint(tokenizer: dict[str, Any]) -> str:
-    """Of what decides the ids, so that a tokenizer's name and its own file agree where they give the same."""
+    """A hash of only the parts that decide the ids.
+
+    A tokenizer loaded by name then has the same fingerprint as its own tokenizer.json, if the two encode alike.
+    """
 
     def essential(part: Any) -> Any:
         if isinstance(part, dict):
             return {key: essential(value) for key, value in part.items() if key != "trim_offsets"}
-        return [essential(item) for item in part] if isinstance(part, list) else part
+        if isinstance(part, list):
+            return [essential(item) for item in part]
+        return part
 
     model = {key: value for key, value in tokenizer["model"].items() if value}
     added = [[token["id"], token["content"], token["special"]] for token in tokenizer["added_tokens"]]

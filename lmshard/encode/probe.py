@@ -21,15 +21,23 @@ _TRICKY = [
 ]
 # Letters, marks and digits of recent Unicode versions, which an engine with other tables classes wrongly.
 _RECENT = "\u088f\ua7ce\u1df6\u1c89\ua7cb\u0870\U00010d40\U00011bc0\U00016ea0\U0001e4f0\U0002ebf0\U000323b0"
+# A sample of code points from many scripts, leaving out the surrogates and the private-use area.
 _SPREAD = [*range(0xA1, 0x3000, 97), *range(0x3000, 0xD800, 1999), *range(0xF900, 0x20000, 1499)]
+_CHARACTERS_A_TEXT = 16
+_TOKENS_AT_EACH_END = 8  # of the list of added tokens, which may be long
 
 
 def probe_texts(added_tokens: list[str]) -> list[str]:
-    # An apostrophe joins a symbol before it but not a letter, which shows a character's class in the ids.
-    classes = [f"{c}'s a{c}b 1{c}23 .{c}. {c}\n" for c in [*_RECENT, *map(chr, _SPREAD)]]
-    spelled = [
-        text
-        for token in dict.fromkeys([*added_tokens[:8], *added_tokens[-8:]])
-        for text in (token, f"a{token}b {token} c\n{token}{token}\n  {token[:-1]}")
-    ]
-    return [*_TRICKY, *("".join(classes[at : at + 16]) for at in range(0, len(classes), 16)), *spelled]
+    texts = list(_TRICKY)
+    characters = [*_RECENT, *map(chr, _SPREAD)]
+    for at in range(0, len(characters), _CHARACTERS_A_TEXT):
+        texts.append("".join(map(_in_contexts, characters[at : at + _CHARACTERS_A_TEXT])))
+    for token in dict.fromkeys(added_tokens[:_TOKENS_AT_EACH_END] + added_tokens[-_TOKENS_AT_EACH_END:]):
+        texts.append(token)
+        texts.append(f"a{token}b {token} c\n{token}{token}\n  {token[:-1]}")
+    return texts
+
+
+def _in_contexts(character: str) -> str:
+    """A line whose ids show how an engine classes the character: an apostrophe joins a symbol, but not a letter."""
+    return f"{character}'s a{character}b 1{character}23 .{character}. {character}\n"

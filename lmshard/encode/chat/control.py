@@ -1,9 +1,9 @@
-"""Keep a control token that a message spells as text, so that no user can forge a turn."""
+"""When a message spells out a control token, encode it as ordinary text, so that no user can forge a turn."""
 
 import json
 import re
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,32 @@ from lmshard.encode.chat.conversation import Conversation, bad
 from lmshard.encode.engine import Engine
 from lmshard.format.layout import Array
 
-# Private-use characters. One stands for the first character of a spelled token while the template runs, which keeps
-# every position in the rendered text where it was.
+# Private-use characters. While the template runs, one of them stands in for the first character of each spelled token.
+# Swapping one character for one keeps every position in the rendered text where it was.
 _PRIVATE = range(0x10F000, 0x10FFFE)
 _ANY_PRIVATE = re.compile(f"[{chr(_PRIVATE[0])}-{chr(_PRIVATE[-1])}]")
+_MATCHES_NOTHING = "(?!)"
+
+
+class _AliasedTokenizer(NamedTuple):
+    tokenizer: Any
+    aliases: dict[str, str]  # by the spelling of the control token
+    real_ids: dict[int, int]  # by the id of the alias
+
+
+def _alias(number: int, length: int, letters: list[str]) -> str:
+    """The number written with `length` digits, lowest first, using `letters` as the digits."""
+    alias = ""
+    for _ in range(length):
+        number, digit = divmod(number, len(letters))
+        alias += letters[digit]
+    return alias
 
 
 def _strings_in(value: Any, found: list[str]) -> list[str]:
-    for item in (*value, *value.values()) if isinstance(value, dict) else value:
+    """Add every string in a nested value to `found`, keys included."""
+    items = (*value.keys(), *value.values()) if isinstance(value, dict) else value
+    for item in items:
         if isinstance(item, str):
             found.append(item)
         elif isinstance(item, dict | list):
@@ -36,9 +54,10 @@ class ControlTokens:
             if token.special or (token.content.strip() and token.content in structural)
         }
         spellings = sorted((token.content for token in self._tokens.values()), key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._openings = {spelling[:2] for spelling in spellings}
-        self._stand_ins = dict(zip(sorted({spelling[0] for spelling in spellings}), map(chr, _PRIVATE)))
+        self._pattern = re.compile("|".join(map(re.escape, spellings)) or _MATCHES_NOTHING)
+        self._openings = {spelling[:2] for spelling in spellings}  # a quick test that spares most texts the pattern
+        first_characters = sorted({spelling[0] for spelling in spellings})
+        self._stand_ins = dict(zip(first_characters, map(chr, _PRIVATE)))
         self._originals = {ord(stand_in): first for first, stand_in in self._stand_ins.items()}
 
     def spelled_in(self, conversation: Conversation) -> bool:
@@ -53,11 +72,17 @@ class ControlTokens:
         if isinstance(value, str):
             count = 1
             while count:  # one token may hide inside another
-                value, count = self._pattern.subn(lambda match: self._stand_ins[match[0][0]] + match[0][1:], value)
+                value, count = self._pattern.subn(self._with_stand_in, value)
             return value
         if isinstance(value, dict):
             return {self.disguise(key): self.disguise(item) for key, item in value.items()}
-        return [self.disguise(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.disguise(item) for item in value]
+        return value
+
+    def _with_stand_in(self, match: re.Match[str]) -> str:
+        spelling = match[0]
+        return self._stand_ins[spelling[0]] + spelling[1:]
 
     def reveal(self, text: str) -> str:
         return text.translate(self._originals)
@@ -71,7 +96,7 @@ class ControlTokens:
         return ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
 
     @cached_property
-    def _aliased(self) -> tuple[Any, dict[str, str], dict[int, int]]:
+    def _aliased(self) -> _AliasedTokenizer:
         """A tokenizer that knows each control token only by a private alias of the same length."""
         from tokenizers import AddedToken, Tokenizer
 
@@ -81,12 +106,12 @@ class ControlTokens:
         tokenizer = Tokenizer.from_str(json.dumps(source))
         tokenizer.encode_special_tokens = True
         letters = [chr(code) for code in _PRIVATE[len(self._stand_ins) :]]
-        aliases, added = {}, []
+        aliases = {}
+        added = []
         for place, token in enumerate(self._tokens.values()):
-            digits = (place // len(letters) ** power % len(letters) for power in range(len(token.content)))
-            aliases[token.content] = "".join(letters[digit] for digit in digits)
+            aliases[token.content] = _alias(place, len(token.content), letters)
             flags = {flag: getattr(token, flag) for flag in ("lstrip", "rstrip", "single_word", "normalized")}
             added.append(AddedToken(aliases[token.content], **flags))
         tokenizer.add_tokens(added)
         real_ids = {tokenizer.token_to_id(aliases[token.content]): number for number, token in self._tokens.items()}
-        return tokenizer, aliases, real_ids
+        return _AliasedTokenizer(tokenizer, aliases, real_ids)

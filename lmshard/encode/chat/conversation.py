@@ -32,15 +32,24 @@ def parse_conversation(record: dict[str, Any]) -> Conversation:
     if not all(map(str.islower, record)):
         record = {name.strip().lower(): field_of(record, name.strip().lower()) for name in record}
     messages = [_message(turn) for turn in _turns(record)]
-    if (system := record.get("system")) and not (messages and messages[0]["role"] == "system"):
+    system = record.get("system")
+    if system and (not messages or messages[0]["role"] != "system"):
         messages.insert(0, {"role": "system", "content": _content(system)})
-    tools = _parsed(record.get("tools") or None, "tools") or None
-    if tools is not None:
-        tools = [_parsed(tool, "a tool") for tool in (tools if isinstance(tools, list) else [tools])]
+    tools = _tools(record)
     variables = _parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not all(isinstance(item, dict) for item in (variables, *(tools or ()))):
         raise bad("each tool, and chat_template_kwargs, must be an object. Fix the record")
     return Conversation(messages, tools, variables)
+
+
+def _tools(record: dict[str, Any]) -> list[Any] | None:
+    """The record's tools. The list, and each tool in it, may be written as a JSON string."""
+    if not record.get("tools"):
+        return None
+    tools = _parsed(record["tools"], "tools")
+    if not tools:
+        return None
+    return [_parsed(tool, "a tool") for tool in _as_list(tools)]
 
 
 def _turns(record: dict[str, Any]) -> list[Any]:
@@ -51,20 +60,27 @@ def _turns(record: dict[str, Any]) -> list[Any]:
                 raise bad(f"{name!r} is not a list of messages. Fix the record")
             return turns
     if record.get("instruction") is not None:
-        history = _parsed(record.get("history") or [], "history")
-        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise bad("'history' is not a list of [question, answer] pairs. Fix the record")
-        prompt = "\n\n".join(_content(record[name]) for name in ("instruction", "input") if record.get(name))
-        pairs = [*history, (prompt, record.get("output"))]
-        return [{"role": role, "content": text} for pair in pairs for role, text in zip(("user", "assistant"), pair)]
+        return _alpaca_turns(record)
     if record.get("prompt") is not None:
-        halves = (("user", record["prompt"]), ("assistant", record.get("completion")))
-        return [
-            turn
-            for role, half in halves
-            for turn in (half if isinstance(half, list) else [{"role": role, "content": half}])
-        ]
+        return _as_turns(record["prompt"], "user") + _as_turns(record.get("completion"), "assistant")
     raise BadRecord("null" if record.keys() & MESSAGE_LISTS else "missing_field", "")
+
+
+def _alpaca_turns(record: dict[str, Any]) -> list[Any]:
+    history = _parsed(record.get("history") or [], "history")
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise bad("'history' is not a list of [question, answer] pairs. Fix the record")
+    prompt = "\n\n".join(_content(record[name]) for name in ("instruction", "input") if record.get(name))
+    turns = []
+    for question, answer in [*history, (prompt, record.get("output"))]:
+        turns.append({"role": "user", "content": question})
+        turns.append({"role": "assistant", "content": answer})
+    return turns
+
+
+def _as_turns(value: Any, role: str) -> list[Any]:
+    """A prompt or a completion is either a list of messages or the content of one message."""
+    return value if isinstance(value, list) else [{"role": role, "content": value}]
 
 
 def _message(turn: Any) -> Message:
@@ -77,15 +93,16 @@ def _message(turn: Any) -> Message:
     if role is None:
         raise BadRecord("unknown_role", f"the role {speaker!r:.60} is unknown. Use system, user, assistant or tool")
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if speaker == "function_call":
-        calls, content = content, None
+    if speaker == "function_call":  # ShareGPT writes a call as the content of such a turn
+        calls = content
+        content = None
     reasoning = next((message[key] for key in REASONING if key in message), None)
     if content is None and not calls and reasoning is None:
         raise bad(f"a message of the {role} has no content. Fix the record")
     message = {"role": role, "content": "" if content is None else _content(content), **message}
     if calls:
         calls = _parsed(calls, "a tool call")
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [_tool_call(call) for call in _as_list(calls)]
     if reasoning is not None:  # templates know it by these two names
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
     return message
@@ -103,7 +120,9 @@ def _content(content: Any) -> str:
 
 
 def _tool_call(call: Any) -> dict[str, Any]:
-    call = {key: value for key, value in call.items() if value is not None} if isinstance(call, dict) else {}
+    if not isinstance(call, dict):
+        call = {}  # refused below, as having no name
+    call = {key: value for key, value in call.items() if value is not None}
     if "function" not in call:  # a bare name and arguments, as ShareGPT has them
         function = {key: call.pop(key) for key in ("name", "arguments") if key in call}
         call = {"type": "function", **call, "function": function}
@@ -115,6 +134,10 @@ def _tool_call(call: Any) -> dict[str, Any]:
     # Templates expect an object, and some would quote a string a second time.
     arguments = _parsed(function.get("arguments") or {}, "a tool call's arguments")
     return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _parsed(value: Any, what: str) -> Any:

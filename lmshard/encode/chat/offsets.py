@@ -1,5 +1,6 @@
 """Which tokens lie under a range of characters."""
 
+import itertools
 import json
 import unicodedata
 from functools import cached_property
@@ -14,13 +15,19 @@ Span = tuple[int, int]
 
 
 def tokens_under(offsets: Array, spans: list[Span]) -> list[Span]:
-    """From the character range of each token. A token that only overlaps a span counts."""
+    """The range of tokens under each span, given each token's range of characters. Partial overlap counts."""
     starts, ends = offsets.T
     return [(int(ends.searchsorted(start, "right")), int(starts.searchsorted(end))) for start, end in spans]
 
 
 def _settings(step: Any) -> Any:
     return {} if step is None else json.loads(step.__getstate__())
+
+
+def _in_bytes(text: str, positions: list[int]) -> list[int]:
+    """Ascending character positions as positions in the text's UTF-8 bytes."""
+    sizes = [len(text[start:end].encode()) for start, end in zip([0, *positions], positions)]
+    return list(itertools.accumulate(sizes))
 
 
 class Aligner:
@@ -31,13 +38,17 @@ class Aligner:
 
     def align(self, text: str, ids: Array, spans: list[Span]) -> list[Span]:
         if self._sizes is not None and (not self._normalizes or unicodedata.is_normalized("NFC", text)):
-            ends = self._sizes[ids].cumsum()
+            token_ends = self._sizes[ids].cumsum()
             edges = [edge for span in spans for edge in span] + [len(text)]
             if not text.isascii():
-                edges = np.cumsum([len(text[a:b].encode()) for a, b in zip([0, *edges], edges)]).tolist()
-            if len(ends) and ends[-1] == edges[-1]:  # else a byte was dropped, or a space added
-                firsts, lasts = ends.searchsorted(edges[:-1:2], "right"), ends.searchsorted(edges[1::2]) + 1
-                return list(zip(firsts.tolist(), lasts.tolist()))
+                edges = _in_bytes(text, edges)
+            text_size = edges.pop()
+            # The sizes do not add up if the tokenizer dropped a byte or added a space.
+            if len(token_ends) and token_ends[-1] == text_size:
+                span_starts, span_ends = edges[0::2], edges[1::2]
+                firsts = token_ends.searchsorted(span_starts, "right")
+                stops = token_ends.searchsorted(span_ends) + 1
+                return list(zip(firsts.tolist(), stops.tolist()))
         encoding = self._engine.reference.encode(text, add_special_tokens=False)
         if encoding.ids != ids.tolist():
             raise Mismatch
@@ -49,9 +60,13 @@ class Aligner:
 
     @cached_property
     def _sizes(self) -> Array | None:
-        """The bytes in each token of a byte-level tokenizer that changes the text by NFC at most, and adds no space."""
+        """The number of bytes in each token, or None if sizes cannot give offsets.
+
+        They can if the tokenizer is byte-level, adds no space, and normalizes by NFC or not at all.
+        """
         reference = self._engine.reference
-        normalizer, splitter = _settings(reference.normalizer), _settings(reference.pre_tokenizer)
+        normalizer = _settings(reference.normalizer)
+        splitter = _settings(reference.pre_tokenizer)
         steps = splitter.get("pretokenizers", [splitter])
         byte_level = [step for step in steps if step.get("type") == "ByteLevel"]
         normalizers = {step.get("type") for step in normalizer.get("normalizers", [normalizer])}

@@ -19,6 +19,10 @@ from lmshard.errors import LmshardError, brief
 from lmshard.format.events import BadRecord
 
 _PROBE = ["lmshard first question", "Qlmshard0", "lmshard second question", "Zlmshard1"]
+_PROBE_ANSWERS = (1, 3)  # the places of the assistant's messages
+_THINK_TAG = re.compile(r"</?think>")
+_UNCLOSED_TAG = re.compile(r"<[^<>]*$")
+_USER_HEADER = re.compile("user|human|inst", re.IGNORECASE)
 _TAGS = "Mark the assistant's text with {% generation %} tags, in a template given by --chat-template"
 
 
@@ -29,10 +33,16 @@ class Rendering(NamedTuple):
 
 
 class _Tracer:
-    """Called by the template as it runs. It writes nothing."""
+    """Records where the template writes each message. The template calls `mark` as it runs, with these events:
+
+    - "loop" before a for loop, "item" at the start of each pass through it, and "done" after it;
+    - "tag" and "untag" around a {% generation %} block.
+    """
 
     def __init__(self, messages: list[Message]) -> None:
         self._places = {id(message): place for place, message in enumerate(messages)}
+        # For each loop or block that is running: the place of the message that it is writing, if any, and where that
+        # output began. These are plain tuples because `mark` runs for every message.
         self._open: list[tuple[int | None, int]] = []
         self.position = 0
         self.turns: dict[int, Span] = {}
@@ -46,6 +56,7 @@ class _Tracer:
         if event == "untag":
             self.tagged.append((start, self.position))
         elif place is not None and start < self.position and all(place != outer for outer, _ in self._open):
+            # The pass wrote something, and no enclosing loop is writing the same message.
             self.turns[place] = (start, self.position)
         if event == "item":
             place = next((self._places[id(item)] for item in targets if id(item) in self._places), None)
@@ -67,10 +78,8 @@ def _instrument(body: list[nodes.Node]) -> list[nodes.Node]:
     for node in body:
         if isinstance(node, nodes.For) and not node.recursive:
             targets = [node.target] if isinstance(node.target, nodes.Name) else node.target.find_all(nodes.Name)
-            node.body = [
-                mark("item", *(nodes.Name(target.name, "load") for target in targets)),
-                *_instrument(node.body),
-            ]
+            loop_variables = [nodes.Name(target.name, "load") for target in targets]
+            node.body = [mark("item", *loop_variables), *_instrument(node.body)]
             result += [mark("loop"), node, mark("done")]
         elif _is_generation(node):
             assert isinstance(node, nodes.CallBlock)
@@ -88,6 +97,10 @@ def _is_generation(node: nodes.Node) -> bool:
     return isinstance(node, nodes.CallBlock) and getattr(node.call.node, "name", "") == "_generation_support"
 
 
+def _has_generation(tree: nodes.Template) -> bool:
+    return any(_is_generation(node) for node in tree.find_all(nodes.CallBlock))
+
+
 class ChatTemplate:
     def __init__(self, source: str, variables: dict[str, str], now: str | None) -> None:
         from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -99,9 +112,10 @@ class ChatTemplate:
             sandbox = _compile_jinja_template(source).environment
             sandbox.filters["lmshard_mark"] = _Tracer.mark
             tree = sandbox.parse(source)
-            tag_count = sum(map(_is_generation, tree.find_all(nodes.CallBlock)))
+            had_tags = _has_generation(tree)
             tree.body = _instrument(tree.body)
-            self._has_tags = tag_count > 0 and not any(map(_is_generation, tree.find_all(nodes.CallBlock)))
+            # Instrumenting replaces each tag that it can trace. If one is left, as in a macro, none can be relied on.
+            self._has_tags = had_tags and not _has_generation(tree)
             self._template = sandbox.from_string(tree.set_environment(sandbox).set_lineno(1))
         except Exception as error:
             raise LmshardError(
@@ -111,7 +125,8 @@ class ChatTemplate:
         self._trailers: list[str] = []
 
     def render(self, conversation: Conversation, generation_prompt: bool = False) -> Rendering:
-        tracer, chunks = _Tracer(conversation.messages), []
+        tracer = _Tracer(conversation.messages)
+        chunks = []
         given = {"messages": conversation.messages, "tools": conversation.tools, "lmshard_tracer": tracer}
         try:
             for chunk in self._template.generate(
@@ -132,28 +147,30 @@ class ChatTemplate:
             text = self.render(_probe(3)).text
         except BadRecord:
             return ""
-        return re.sub(r"</?think>", "", text)
+        return _THINK_TAG.sub("", text)
 
     def learn_turns(self, added_tokens: list[str]) -> None:
-        """Find what surrounds an answer, or say that the template does not show it."""
+        """Learn the headers and trailers that surround an answer. Raises if the template does not reveal them."""
         try:
-            plain, prompted = self.render(_probe(1)).text, self.render(_probe(1), generation_prompt=True).text
+            plain = self.render(_probe(1)).text
+            prompted = self.render(_probe(1), generation_prompt=True).text
             text, turns, tagged = self.render(_probe(4))
         except BadRecord as error:
             if self._has_tags:  # it may only insist on a system message
                 return
             raise LmshardError(f"On a plain question and answer, {error.detail}.") from None
         if self._has_tags:
-            if not any(_PROBE[3] in text[start:end] for start, end in tagged):
+            last_answer = _PROBE[-1]
+            if not any(last_answer in text[start:end] for start, end in tagged):
                 raise LmshardError(f"This chat template does not write a plain answer inside its tags. {_TAGS}.")
             return
         prompt = prompted[len(_shared_start(plain, prompted)) :]
         tokens = [token for token in added_tokens if token.strip()]
-        for place in (1, 3):
+        for place in _PROBE_ANSWERS:
             start, end = turns.get(place, (0, 0))
             before, found, after = text[start:end].partition(_PROBE[place])
             # Some templates end an answer with the next turn's header, which leaves the last answer without an end.
-            unended = place == 1 and not after.strip() and text.startswith(tuple(tokens), end)
+            unended = place == _PROBE_ANSWERS[0] and not after.strip() and text.startswith(tuple(tokens), end)
             if not found or unended or any(other in before + after for other in _PROBE):
                 raise LmshardError(
                     f"Cannot tell where this chat template's assistant turns begin and end. {_TAGS}, or pass "
@@ -169,7 +186,8 @@ class ChatTemplate:
         text, turns, tagged = rendering
         if self._has_tags:
             for number, span in enumerate(tagged):
-                yield next((place for place, turn in turns.items() if turn[0] <= span[0] < turn[1]), number), span
+                place = _place_at(span[0], turns)
+                yield (number if place is None else place), span
             return
         for place, message in enumerate(conversation.messages):
             if message["role"] != "assistant":
@@ -182,13 +200,27 @@ class ChatTemplate:
             yield place, (start + len(header), end - len(trailer))
 
 
+def _place_at(position: int, turns: dict[int, Span]) -> int | None:
+    """The place of the message whose turn holds this position in the rendered text."""
+    for place, (start, end) in turns.items():
+        if start <= position < end:
+            return place
+    return None
+
+
 def _probe(turns: int) -> Conversation:
+    """The first messages of the made-up conversation."""
     roles = ["user", "assistant"] * 2
-    return Conversation([{"role": role, "content": text} for role, text in zip(roles, _PROBE[:turns])], None, {})
+    messages = [{"role": role, "content": text} for role, text in zip(roles, _PROBE[:turns])]
+    return Conversation(messages, tools=None, variables={})
 
 
 def _headers(prompt: str, before: str, earlier: str) -> list[str]:
-    """What may open an assistant's turn without being the model's to produce."""
+    """The texts that may open an assistant's turn, and that the model is not trained to produce.
+
+    `prompt` is the generation prompt, `before` is what the turn holds before its answer, and `earlier` is all the text
+    before the turn.
+    """
     if not prompt:  # the template has no generation prompt: a lone space belongs to the answer's first word
         return [before if before.strip() else ""]
     if earlier.endswith(prompt):  # the user's turn has written it
@@ -196,7 +228,8 @@ def _headers(prompt: str, before: str, earlier: str) -> list[str]:
     for form in (prompt, prompt.lstrip()):
         # A prompt may go on to open a reasoning block, which a turn without reasoning lacks or closes.
         shared = _shared_start(form, before)
-        if shared.strip() and (shared == before or form[len(shared) :].lstrip()[:1] in ("", "<")):
+        rest = form[len(shared) :].lstrip()
+        if shared.strip() and (shared == before or not rest or rest.startswith("<")):
             return [form, shared]
     raise LmshardError(f"This chat template's generation prompt does not open its assistant turns. {_TAGS}.")
 
@@ -204,13 +237,18 @@ def _headers(prompt: str, before: str, earlier: str) -> list[str]:
 def _shared_start(one: str, other: str) -> str:
     """The common prefix, short of a tag that it would cut in two."""
     shared = os.path.commonprefix([one, other])
-    return shared if shared in (one, other) else re.sub(r"<[^<>]*$", "", shared)
+    if shared in (one, other):
+        return shared
+    return _UNCLOSED_TAG.sub("", shared)
 
 
 def _trailer(after: str, tokens: list[str]) -> str:
-    """What follows the token that ends a turn."""
+    """Of the text after an answer, the part that follows the token that ends the turn. It is not trained on."""
     ends = [after.index(token) + len(token) for token in tokens if token in after]
-    if not ends:
-        return after[len(after.rstrip()) :] if after.strip() else ""
-    opens_next_turn = re.search("user|human|inst", after, re.IGNORECASE)
-    return after[min(ends) if opens_next_turn else max(ends) :]
+    if ends:
+        opens_next_turn = _USER_HEADER.search(after)
+        end = min(ends) if opens_next_turn else max(ends)
+        return after[end:]
+    if not after.strip():  # white space alone ends the turn, so the model must produce it
+        return ""
+    return after[len(after.rstrip()) :]
