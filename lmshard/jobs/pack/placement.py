@@ -1,5 +1,6 @@
 """Where each document goes among fixed-length rows, as pure functions of the lengths."""
 
+import math
 from bisect import bisect_left, insort
 from collections import Counter
 from typing import NamedTuple
@@ -36,13 +37,14 @@ def place(
     documents, offsets, sizes = _cut(kept, np.zeros_like(kept), seq_len)
     if strategy == "best-fit":
         rows, columns = best_fit(sizes, seq_len)
-        count = int(rows.max(initial=-1)) + 1
-        rows = np.argsort(scramble(np.arange(count), key))[rows]  # or the rows would lie sorted by length
-    else:
-        rows, columns = (
-            greedy(sizes, seq_len) if strategy == "greedy" else (np.arange(len(sizes)), np.zeros_like(sizes))
-        )
-        count = int(rows.max(initial=-1)) + 1
+    elif strategy == "greedy":
+        rows, columns = greedy(sizes, seq_len)
+    else:  # "pad" gives each piece a row of its own
+        rows = np.arange(len(sizes))
+        columns = np.zeros_like(sizes)
+    count = int(rows.max(initial=-1)) + 1
+    if strategy == "best-fit":  # shuffle its rows, which would otherwise lie sorted by length
+        rows = np.argsort(scramble(np.arange(count), key))[rows]
     starts = rows * seq_len + columns
     order = np.argsort(starts)
     return Placement(documents[order], offsets[order], sizes[order], starts[order], count * seq_len, losses)
@@ -55,9 +57,10 @@ def _apply_overlong(
     long = lengths > seq_len
     if overlong == "split":
         return lengths, Counter(split_documents=int(long.sum()))
-    untrainable = (
-        long & (first_trained >= seq_len) if first_trained is not None and overlong == "truncate" else long & False
-    )
+    if overlong == "truncate" and first_trained is not None:
+        untrainable = long & (first_trained >= seq_len)  # truncation would leave nothing to train on
+    else:
+        untrainable = np.zeros_like(long)
     dropped = long if overlong == "drop" else untrainable
     kept = np.where(dropped, 0, np.minimum(lengths, seq_len))
     return kept, Counter(
@@ -71,22 +74,29 @@ def _apply_overlong(
 
 def _cut(lengths: Array, columns: Array, seq_len: int) -> tuple[Array, Array, Array]:
     """The document, offset and length of each piece, when documents that begin at `columns` are cut at rows' ends."""
-    counts = np.where(lengths > 0, -(-(columns + lengths) // seq_len), 0)
+    counts = np.where(lengths > 0, (columns + lengths + seq_len - 1) // seq_len, 0)  # the rows that each one touches
     documents = np.repeat(np.arange(len(lengths)), counts)
-    row_starts = (np.arange(len(documents)) - (np.cumsum(counts) - counts)[documents]) * seq_len - columns[documents]
+    first_pieces = np.cumsum(counts) - counts
+    # Where each piece's row begins, counted from the start of its document. For a first piece it may be negative.
+    row_starts = (np.arange(len(documents)) - first_pieces[documents]) * seq_len - columns[documents]
     offsets = np.maximum(row_starts, 0)
-    return documents, offsets, np.minimum(row_starts + seq_len, lengths[documents]) - offsets
+    sizes = np.minimum(row_starts + seq_len, lengths[documents]) - offsets
+    return documents, offsets, sizes
 
 
 def greedy(sizes: Array, seq_len: int) -> tuple[Array, Array]:
     """The row and column of each piece: in order, with a new row when the next does not fit."""
     ends = np.cumsum(sizes)
     starts = ends - sizes
-    following, firsts, piece = ends.searchsorted(starts + seq_len, "right").tolist(), [], 0
+    # If a piece opened a row, this is the piece that would open the next row.
+    following = ends.searchsorted(starts + seq_len, "right").tolist()
+    firsts = []  # the piece that opens each row
+    piece = 0
     while piece < len(sizes):
         firsts.append(piece)
         piece = following[piece]
-    rows = np.repeat(np.arange(len(firsts)), np.diff(np.array([*firsts, len(sizes)])))
+    pieces_in_row = np.diff(np.array([*firsts, len(sizes)]))
+    rows = np.repeat(np.arange(len(firsts)), pieces_in_row)
     return rows, starts - starts[firsts][rows]
 
 
@@ -96,35 +106,47 @@ def best_fit(sizes: Array, seq_len: int) -> tuple[Array, Array]:
     A row that takes a piece stays the tightest fit until another of that size no longer fits. So all pieces of one
     size go into all rows of one free space at once, and the Python loop is as long as the number of distinct sizes.
     """
+    # Largest first. The narrowest type is the fastest to sort.
     order = np.argsort((seq_len - sizes).astype(np.min_scalar_type(seq_len)), kind="stable")
-    rows, columns = np.empty(len(sizes), np.int64), np.empty(len(sizes), np.int64)
+    rows = np.empty(len(sizes), np.int64)
+    columns = np.empty(len(sizes), np.int64)
+    open_rows: dict[int, list[Array]] = {}  # the rows that are not full, by their free space
     spaces: list[int] = []  # sorted keys of `open_rows`
-    open_rows: dict[int, list[Array]] = {}
-    placed = opened = 0
+    placed = 0  # pieces
+    opened = 0  # rows
 
-    def keep_open(some: Array, space: int) -> None:
-        if len(some) and space:
+    def keep_open(some_rows: Array, space: int) -> None:
+        if len(some_rows) and space:
             if space not in open_rows:
                 insort(spaces, space)
-            open_rows.setdefault(space, []).append(some)
+            open_rows.setdefault(space, []).append(some_rows)
 
     distinct, counts = np.unique(sizes, return_counts=True)
     for size, left in zip(distinct[::-1].tolist(), counts[::-1].tolist()):
         while left:
-            if (at := bisect_left(spaces, size)) < len(spaces):
-                space = spaces.pop(at)
-                some = np.concatenate(open_rows.pop(space))
-            else:
-                space, some = seq_len, np.arange(opened, opened + -(-left // (seq_len // size)))
-                opened += len(some)
-            each = space // size
-            count = min(left, each * len(some))
-            which, turn = np.divmod(np.arange(count), each)
+            tightest = bisect_left(spaces, size)
+            if tightest < len(spaces):
+                space = spaces.pop(tightest)
+                targets = np.concatenate(open_rows.pop(space))
+            else:  # no open row has room, so open enough for all the pieces of this size
+                space = seq_len
+                needed = math.ceil(left / (seq_len // size))
+                targets = np.arange(opened, opened + needed)
+                opened += needed
+
+            per_row = space // size
+            count = min(left, per_row * len(targets))
+            target, slot = np.divmod(np.arange(count), per_row)
             pieces = order[placed : placed + count]
-            rows[pieces], columns[pieces] = some[which], seq_len - space + turn * size
-            full, rest = divmod(count, each)
-            keep_open(some[:full], space - each * size)
-            keep_open(some[full : full + bool(rest)], space - rest * size)
-            keep_open(some[full + bool(rest) :], space)
-            placed, left = placed + count, left - count
+            rows[pieces] = targets[target]
+            columns[pieces] = seq_len - space + slot * size
+            placed += count
+            left -= count
+
+            # The first rows took all that they could, the next may have taken the rest, and the others took none.
+            filled, rest = divmod(count, per_row)
+            touched = filled + 1 if rest else filled
+            keep_open(targets[:filled], space - per_row * size)
+            keep_open(targets[filled:touched], space - rest * size)
+            keep_open(targets[touched:], space)
     return rows, columns
