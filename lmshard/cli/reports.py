@@ -1,5 +1,6 @@
 """Results as lines for people to read."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,15 +10,23 @@ from lmshard.format.layout import BAD_RECORDS
 
 Result = dict[str, Any]
 _SOURCES_SHOWN = 10
+_JOBS_SHOWN = 10
 _BAR_WIDTH = 40
+_UNFINISHED_STATES = {
+    "running": "is running.",
+    "failed": "has failed.",
+    "stopped": "is unfinished, and nothing is running. The same command resumes it.",
+}
 
 
 def _table(heading: str, rows: Sequence[tuple[str, str]]) -> list[str]:
-    return [safe(line) for line in (heading, *(f"  {name:<10} {text}" for name, text in rows))]
+    lines = [heading] + [f"  {name:<10} {text}" for name, text in rows]
+    return [safe(line) for line in lines]
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    plural = "" if number == 1 else "s"
+    return f"{number:,} {noun}{plural}"
 
 
 def _reasons(counts: dict[str, int]) -> str:
@@ -25,37 +34,66 @@ def _reasons(counts: dict[str, int]) -> str:
 
 
 def _summary(result: Result) -> Iterator[tuple[str, str]]:
-    packing, accounting = result.get("packing"), result.get("accounting")
+    packing = result.get("packing")
+    accounting = result.get("accounting")
     if accounting:
         yield "kind", result["kind"]
     for name, split in result["splits"].items():
-        documents = f", {_count(split['documents'], 'piece' if packing else 'document')}" if accounting else ""
-        yield name, f"{_count(split['tokens'], 'token')}{documents}, {_count(split['shards'], 'shard')}"
+        counts = [_count(split["tokens"], "token")]
+        if accounting:
+            counts.append(_count(split["documents"], "piece" if packing else "document"))
+        counts.append(_count(split["shards"], "shard"))
+        yield name, ", ".join(counts)
     if not accounting:
         yield "type", f"{result['dtype']} (a bare folder: no index, tokenizer or accounting)"
         return
-    skipped, tokenizer, engine = accounting["skipped"], result["tokenizer"], result["engine"]
-    why = f" ({_reasons(skipped)})" * bool(skipped)
-    read, written = accounting["records"], accounting["documents"]
-    yield "records", f"{read:,} read = {written:,} written + {sum(skipped.values()):,} skipped{why}"
+    yield "records", _records(accounting)
     if accounting["notes"]:
         yield "noted", _reasons(accounting["notes"])
     if result["kind"] != "text":
         yield "trained", f"{result['trained_share']:.1%} of the tokens"
     if packing:
-        yield "packing", "{strategy}: {rows:,} rows of {seq_len:,}, fill {fill:.2%}".format(**packing)
-        tokens = (packing[f"{key}_tokens"] for key in ("input", "packed", "cut", "dropped", "padded"))
-        yield "tokens", "{:,} in = {:,} packed + {:,} cut + {:,} dropped; {:,} padded".format(*tokens)
-        affected = (packing[f"{key}_documents"] for key in ("split", "truncated", "dropped", "untrainable"))
-        yield (
-            "documents",
-            "{:,} split, {:,} truncated, {:,} dropped ({:,} as having nothing left to train on)".format(*affected),
-        )
-    framing = "".join(
-        f", {role.upper()} {tokenizer[f'{role}_id']}" for role in ("bos", "eos") if tokenizer[f"{role}_id"] is not None
+        yield from _packing_rows(packing)
+    yield "tokenizer", _tokenizer(result["tokenizer"], result["dtype"])
+    yield "engine", _engine(result["engine"]["name"], result["engine"]["fallback"])
+
+
+def _records(accounting: Result) -> str:
+    skipped = accounting["skipped"]
+    text = f"{accounting['records']:,} read = {accounting['documents']:,} written + {sum(skipped.values()):,} skipped"
+    if skipped:
+        text += f" ({_reasons(skipped)})"
+    return text
+
+
+def _packing_rows(packing: Result) -> list[tuple[str, str]]:
+    rows = "{strategy}: {rows:,} rows of {seq_len:,}, fill {fill:.2%}"
+    tokens = (
+        "{input_tokens:,} in = {packed_tokens:,} packed + {cut_tokens:,} cut + {dropped_tokens:,} dropped; "
+        "{padded_tokens:,} padded"
     )
-    yield "tokenizer", f"{tokenizer['name']} ({tokenizer['vocab_size']:,} ids, {result['dtype']}{framing})"
-    yield "engine", engine["name"] + (f", because {engine['fallback']}" if engine["fallback"] else "")
+    documents = (
+        "{split_documents:,} split, {truncated_documents:,} truncated, {dropped_documents:,} dropped "
+        "({untrainable_documents:,} as having nothing left to train on)"
+    )
+    return [
+        ("packing", rows.format(**packing)),
+        ("tokens", tokens.format(**packing)),
+        ("documents", documents.format(**packing)),
+    ]
+
+
+def _tokenizer(tokenizer: Result, dtype: str) -> str:
+    details = f"{tokenizer['vocab_size']:,} ids, {dtype}"
+    if tokenizer["bos_id"] is not None:
+        details += f", BOS {tokenizer['bos_id']}"
+    if tokenizer["eos_id"] is not None:
+        details += f", EOS {tokenizer['eos_id']}"
+    return f"{tokenizer['name']} ({details})"
+
+
+def _engine(name: str, fallback: str | None) -> str:
+    return f"{name}, because {fallback}" if fallback else name
 
 
 def outcome(result: Result) -> list[str]:
@@ -64,48 +102,43 @@ def outcome(result: Result) -> list[str]:
         return [
             safe(f"Submitted Slurm jobs {jobs}, which submit the rest. Follow with: lmshard status {result['path']}")
         ]
-    heading = (
-        f"Wrote {result['path']} in {duration(result['seconds'])}."
-        if result["state"] == "finished"
-        else f"{result['path']} is already complete; nothing was done."
-    )
+    if result["state"] == "finished":
+        heading = f"Wrote {result['path']} in {duration(result['seconds'])}."
+    else:
+        heading = f"{result['path']} is already complete; nothing was done."
     return _table(heading, list(_summary(result)))
 
 
 def warnings(result: Result) -> Iterator[str]:
     if result["packing"]:
         return
-    skipped, notes = result["accounting"]["skipped"], result["accounting"]["notes"]
+    skipped = result["accounting"]["skipped"]
+    notes = result["accounting"]["notes"]
     if lacking := skipped.get("missing_field"):
         yield f"Skipped {_count(lacking, 'record')} that lacked the field. Check --text-field if that is not expected."
-    if bad := sum(count for reason, count in skipped.items() if is_bad(reason)):
+    bad = sum(count for reason, count in skipped.items() if is_bad(reason))
+    if bad:
         yield f"Skipped {_count(bad, 'bad record')}, listed in {result['path']}/{BAD_RECORDS}."
     for reason, count in notes.items():
         yield f"{_count(count, 'document')} {NOTES[reason]}."
 
 
 def prediction(result: Result) -> list[str]:
+    input_size = short(result["input_bytes"], "B")
+    output_size = short(result["output_bytes"], "B")
+    peak_size = short(result["peak_disk_bytes"], "B")
+    tokens = result["tokens"]
     rows = [
-        (
-            "input",
-            f"{_count(result['files'], 'file')} of {result['kind']} records, {short(result['input_bytes'], 'B')}",
-        ),
-        (
-            "tokens",
-            f"about {result['tokens']:,} ({short(result['tokens'])}), in {short(result['documents'])} documents",
-        ),
+        ("input", f"{_count(result['files'], 'file')} of {result['kind']} records, {input_size}"),
+        ("tokens", f"about {tokens:,} ({short(tokens)}), in {short(result['documents'])} documents"),
         ("shards", f"{result['shards']:,}"),
-        (
-            "disk",
-            f"{short(result['output_bytes'], 'B')} at the end, {short(result['peak_disk_bytes'], 'B')} at the peak",
-        ),
+        ("disk", f"{output_size} at the end, {peak_size} at the peak"),
         ("time", f"about {duration(result['seconds'])} on {_count(result['workers'], 'worker')} like this machine's"),
-        ("engine", result["engine"] + (f", because {result['fallback']}" if result["fallback"] else "")),
+        ("engine", _engine(result["engine"], result["fallback"])),
     ]
-    if bad := result["bad_records_in_sample"]:
-        rows.append(
-            ("warning", f"the sample has {_count(bad, 'bad record')}, at which a run stops without --on-error skip")
-        )
+    if result["bad_records_in_sample"]:
+        bad = _count(result["bad_records_in_sample"], "bad record")
+        rows.append(("warning", f"the sample has {bad}, at which a run stops without --on-error skip"))
     return _table("Predicted from a sample. Nothing was written.", rows)
 
 
@@ -124,33 +157,37 @@ def inspection(result: Result) -> list[str]:
     lines = _table(result["path"], list(_summary(result)))
     if "sources" not in result:
         return lines
-    sources, lengths = sorted(result["sources"], key=lambda source: -source["tokens"]), result["lengths"]
-    lines += ["", f"{_count(len(sources), 'source')}, largest first"]
-    lines += [
-        safe(f"  {source['tokens'] / result['tokens']:6.1%} {source['tokens']:>15,} tokens  {source['name']}")
-        for source in sources[:_SOURCES_SHOWN]
-    ]
+    return [*lines, "", *_largest_sources(result), "", *_length_histogram(result)]
+
+
+def _largest_sources(result: Result) -> list[str]:
+    sources = sorted(result["sources"], key=lambda source: source["tokens"], reverse=True)
+    lines = [f"{_count(len(sources), 'source')}, largest first"]
+    for source in sources[:_SOURCES_SHOWN]:
+        share = source["tokens"] / result["tokens"]
+        lines.append(safe(f"  {share:6.1%} {source['tokens']:>15,} tokens  {source['name']}"))
     if len(sources) > _SOURCES_SHOWN:
         lines.append(f"  and {len(sources) - _SOURCES_SHOWN:,} more, which --json lists")
-    lines += [
-        "",
-        "{} lengths in tokens: mean {mean:,.0f}, longest {longest:,}".format(
-            "Piece" if result["packing"] else "Document", **lengths
-        ),
-    ]
+    return lines
+
+
+def _length_histogram(result: Result) -> list[str]:
+    lengths = result["lengths"]
+    noun = "Piece" if result["packing"] else "Document"
+    lines = [f"{noun} lengths in tokens: mean {lengths['mean']:,.0f}, longest {lengths['longest']:,}"]
     most = max(bucket["documents"] for bucket in lengths["histogram"])
     for bucket in lengths["histogram"]:
-        bar = "#" * -(-_BAR_WIDTH * bucket["documents"] // most)
+        bar = "#" * math.ceil(_BAR_WIDTH * bucket["documents"] / most)
         lines.append(f"  {bucket['from']:>9,} to {bucket['to']:<9,} {bar:<{_BAR_WIDTH}} {bucket['documents']:,}")
     return lines
 
 
 def verification(result: Result) -> list[str]:
     if result["ok"]:
-        compared = f", and {_count(result['compared_with_source'], 'document')} equal to the source" * bool(
-            result["compared_with_source"]
-        )
-        return [safe(f"{result['path']} is OK: {_count(result['shards'], 'shard')} checked{compared}.")]
+        checked = f"{_count(result['shards'], 'shard')} checked"
+        if result["compared_with_source"]:
+            checked += f", and {_count(result['compared_with_source'], 'document')} equal to the source"
+        return [safe(f"{result['path']} is OK: {checked}.")]
     closing = f"FAILED, with {_count(len(result['problems']), 'problem')}. Restore the files named, or build it again."
     return [*map(safe, result["problems"]), closing]
 
@@ -158,28 +195,18 @@ def verification(result: Result) -> list[str]:
 def status(result: Result) -> list[str]:
     if result["state"] == "done":
         return _table(f"{result['path']} is done: the dataset is complete.", list(_summary(result)))
-    counts = "{done:,} done, {running:,} running, {waiting:,} waiting, {0:,} failed".format(
-        len(result["failed"]), **result
+    counts = (
+        f"{result['done']:,} done, {result['running']:,} running, {result['waiting']:,} waiting, "
+        f"{len(result['failed']):,} failed"
     )
     rows = [("stage", f"{result['stage']} (of {result['command']})"), ("tasks", f"{result['tasks']:,}: {counts}")]
     if result["seconds_left"] is not None:
-        rows.append(
-            (
-                "rate",
-                f"{short(result['tokens_per_second'])} tokens/s, {duration(result['seconds_left'])} left in this stage",
-            )
-        )
+        rate = short(result["tokens_per_second"])
+        rows.append(("rate", f"{rate} tokens/s, {duration(result['seconds_left'])} left in this stage"))
     if result["slurm_jobs"]:
-        rows.append(("slurm", " ".join(result["slurm_jobs"][:_SOURCES_SHOWN])))
-    rows += [
-        ("failed", f"{task['task']}, {_count(task['attempts'], 'time')}; see {task['log']}")
-        for task in result["failed"]
-    ]
+        rows.append(("slurm", " ".join(result["slurm_jobs"][:_JOBS_SHOWN])))
+    for task in result["failed"]:
+        rows.append(("failed", f"{task['task']}, {_count(task['attempts'], 'time')}; see {task['log']}"))
     if result["error"]:
         rows.append(("error", result["error"]))
-    states = {
-        "running": "is running.",
-        "failed": "has failed.",
-        "stopped": "is unfinished, and nothing is running. The same command resumes it.",
-    }
-    return _table(f"{result['path']} {states[result['state']]}", rows)
+    return _table(f"{result['path']} {_UNFINISHED_STATES[result['state']]}", rows)

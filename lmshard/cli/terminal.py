@@ -12,7 +12,8 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u206
 
 
 def safe(text: str) -> str:
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """The text with each unsafe character written as its Python escape."""
+    return _UNSAFE.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
 def tell(message: str) -> None:
@@ -32,17 +33,18 @@ def show_json(result: Any) -> None:
 
 def short(number: float, unit: str = "") -> str:
     """1234567 as 1.23M, or with the unit "B" as 1.23 MB."""
-    power = next((power for power in range(4) if number < 999.5 * 1000**power), 4)
-    prefix = ("", "k", "M", "G" if unit else "B", "T")[power]
-    return f"{number / 1000**power:.3g}{' ' * bool(unit)}{prefix}{unit}"
+    prefixes = ("", "k", "M", "G" if unit else "B", "T")
+    for power in range(len(prefixes)):
+        if number < 999.5 * 1000**power:  # anything larger would round to four digits
+            break
+    space = " " if unit else ""
+    return f"{number / 1000**power:.3g}{space}{prefixes[power]}{unit}"
 
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60}h {minutes % 60:02}m"
-        if minutes >= 60
-        else f"{minutes}m {rest:02}s"
-        if minutes
-        else f"{seconds:.1f}s"
-    )
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    if minutes:
+        return f"{minutes}m {rest:02}s"
+    return f"{seconds:.1f}s"

@@ -8,10 +8,9 @@ from lmshard.cli.terminal import safe
 
 
 def document(found: dict[str, Any], color: bool) -> list[str]:
-    trained = f", {sum(found['loss_mask']):,} trained ({_legend(color)})" if "runs" in found else ""
-    heading = (
-        f"{found['split']} document {found['document']}: {_origin(found)}, {len(found['tokens']):,} tokens{trained}"
-    )
+    heading = f"{found['split']} document {found['document']}: {_origin(found)}, {len(found['tokens']):,} tokens"
+    if "runs" in found:
+        heading += f", {sum(found['loss_mask']):,} trained ({_legend(color)})"
     return [_heading(heading, color), _text(found, color)]
 
 
@@ -33,7 +32,10 @@ def steps(found: dict[str, Any], color: bool) -> list[str]:
 
 
 def _origin(piece: dict[str, Any]) -> str:
-    return f"{piece['source']}, row {piece['row']}" + f", from token {piece['offset']}" * bool(piece["offset"])
+    origin = f"{piece['source']}, row {piece['row']}"
+    if piece["offset"]:
+        origin += f", from token {piece['offset']}"
+    return origin
 
 
 def _legend(color: bool) -> str:
@@ -45,13 +47,12 @@ def _heading(text: str, color: bool) -> str:
 
 
 def _text(piece: dict[str, Any], color: bool) -> str:
-    def mark(text: str, trained: bool) -> str:
-        if color:
-            return click.style(text, fg="green") if trained else click.style(text, dim=True)
-        return f"⟦{text}⟧" if trained else text
+    if "runs" not in piece:
+        return safe(piece["text"])
+    return "".join(_marked(safe(run["text"]), run["trained"], color) for run in piece["runs"])
 
-    return (
-        "".join(mark(safe(run["text"]), run["trained"]) for run in piece["runs"])
-        if "runs" in piece
-        else safe(piece["text"])
-    )
+
+def _marked(text: str, trained: bool, color: bool) -> str:
+    if color:
+        return click.style(text, fg="green") if trained else click.style(text, dim=True)
+    return f"⟦{text}⟧" if trained else text
