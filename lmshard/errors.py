@@ -1,4 +1,4 @@
-"""The error that users are meant to see."""
+"""The errors and warnings that users are meant to see."""
 
 import errno
 import os
@@ -8,6 +8,10 @@ from difflib import get_close_matches
 
 class LmshardError(ValueError):
     """An expected failure. The message names the cause and the remedy."""
+
+
+class LmshardWarning(UserWarning):
+    """Something was guessed, left out or read twice, and the work went on."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from lmshard.errors import LmshardError
+from lmshard.read.cursor import Position
 from lmshard.read.fields import Batch, Batcher, Picks
 from lmshard.read.loader import BaseLoader
 from lmshard.read.mixture import Mixture
-from lmshard.read.sequence import Data, SampleSequence, whole_number
-from lmshard.read.state import Position
+from lmshard.read.options import Data, SampleOptions, whole_number
+from lmshard.read.sequence import SampleSequence
+from lmshard.read.steps import Shape
 
 __all__ = ["Dataset", "Loader"]
 
@@ -88,7 +90,8 @@ class Loader(BaseLoader[Tensors]):
     """`lmshard.Loader` with tensors on `device`, read `prefetch` batches ahead. The state counts batches handed out."""
 
     def __init__(self, *args: Any, device: str | int | torch.device = "cpu", prefetch: int = 4, **kwargs: Any) -> None:
-        self.device, self._prefetch = torch.device(device), whole_number("prefetch", prefetch, 0)
+        self.device = torch.device(device)
+        self._prefetch = whole_number("prefetch", prefetch, 0)
         if self.device.type == "cuda":
             if not torch.cuda.is_available():
                 raise LmshardError("This torch sees no CUDA device. Pass device='cpu', or install a CUDA build.")
@@ -96,19 +99,21 @@ class Loader(BaseLoader[Tensors]):
                 self.device = torch.device("cuda", torch.cuda.current_device())
         super().__init__(*args, **kwargs)
 
-    def _batches_from(self, position: Position, batch_size: int, seq_len: int) -> Iterator[tuple[Tensors, Position]]:
-        device, cuda = self.device, self.device.type == "cuda"
+    def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[Tensors, Position]]:
+        device = self.device  # the thread must not hold the loader, or dropping the loader would not end it
+        cuda = device.type == "cuda"
 
         def prepare_thread() -> None:
             if cuda:  # else pinning would give every rank a context on GPU 0
                 torch.cuda.set_device(device)
 
         self.close()
-        pinned = ((_tensors(batch, cuda), after) for batch, after in self._arrays_from(position, batch_size, seq_len))
+        pinned = ((_tensors(batch, cuda), after) for batch, after in self._arrays_from(position, shape))
         return _Prefetch(pinned, self._prefetch, prepare_thread)
 
     def next_batch(self, batch_size: int | None = None, seq_len: int | None = None) -> Tensors:
-        batch, cuda = super().next_batch(batch_size, seq_len), self.device.type == "cuda"
+        batch = super().next_batch(batch_size, seq_len)
+        cuda = self.device.type == "cuda"
         # The copy joins the caller's stream, so the kernels that follow it need no synchronisation.
         return {k: v.to(self.device, non_blocking=cuda) if torch.is_tensor(v) else v for k, v in batch.items()}
 
@@ -143,27 +148,40 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         data: Data,
         seq_len: int | None = None,
         *,
-        seed: int = 42,
-        split: str = "train",
+        seed: int = SampleOptions.seed,
+        split: str = SampleOptions.split,
         epochs: int | None = None,
         shuffle: bool | str = False,
         max_samples: int | None = None,
         fields: Sequence[str] | None = None,
         isolate_documents: bool | None = None,
     ) -> None:
-        self.__setstate__(((data, seq_len, seed, split, epochs, shuffle, max_samples, isolate_documents), fields))
+        options = SampleOptions(
+            data,
+            seq_len,
+            seed=seed,
+            split=split,
+            epochs=epochs,
+            shuffle=shuffle,
+            max_samples=max_samples,
+            isolate_documents=isolate_documents,
+            fields=fields,
+        )
+        self._open(options)
 
-    def __getstate__(self) -> Any:
-        return self._recipe
+    def __getstate__(self) -> SampleOptions:
+        return self._sequence.options
 
-    def __setstate__(self, recipe: Any) -> None:
-        arguments, fields = self._recipe = recipe
-        self._sequence = sequence = SampleSequence(*arguments)
-        self._batcher = Batcher(sequence.sources, fields)
+    def __setstate__(self, pickled: Any) -> None:
+        self._open(pickled if isinstance(pickled, SampleOptions) else SampleOptions.from_old_pickle(pickled))
+
+    def _open(self, options: SampleOptions) -> None:
+        self._sequence = sequence = SampleSequence(options)
+        self._batcher = Batcher(sequence.sources, options.fields)
         if "cu_seqlens" in self._batcher.fields:
             raise LmshardError("cu_seqlens describes a whole batch. Use position_ids, or lmshard.torch.Loader.")
         end = sequence.end()
-        if len(sequence.sources) == 1 and sequence.epochs is None:
+        if len(sequence.sources) == 1 and options.epochs is None:
             end = sequence.size if end is None else min(end, sequence.size)
         if end is None:
             raise LmshardError("A mixture never ends, and a map-style Dataset needs a length. Pass max_samples.")

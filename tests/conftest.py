@@ -5,14 +5,18 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     AWS_EC2_METADATA_DISABLED="true",
-    TOKENIZERS_PARALLELISM="false",
 )
 for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
     os.environ.pop(name, None)
 
 import pytest  # noqa: E402
 
+from lmshard.runner import task  # noqa: E402
+from lmshard.runner.executors.local import LocalExecutor  # noqa: E402
+from lmshard.runner.process import use_no_thread_pools  # noqa: E402
 from tests import support, vocabularies  # noqa: E402
+
+use_no_thread_pools()  # most tests run the command line in this process, which then forks as a driver does
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -66,3 +70,24 @@ def chat_dataset(tmp_path_factory, tiny):
 def choice_dataset(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("choice")
     return support.Tokenize(folder, tiny)(support.write_jsonl(folder / "questions.jsonl", support.questions(23)))
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory, texts):
+    return support.write_jsonl(
+        tmp_path_factory.mktemp("large") / "a.jsonl", [f"{n} {text}" for n in range(30) for text in texts]
+    )
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    """Run tasks in this process, and list them."""
+    seen = []
+
+    def run_here(self, tasks):
+        for each in tasks:
+            seen.append(each)
+            yield each, task.run_task(each)
+
+    monkeypatch.setattr(LocalExecutor, "run", run_here)
+    return seen

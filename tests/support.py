@@ -18,8 +18,8 @@ from click.testing import CliRunner
 import lmshard
 from lmshard.cli import cli
 from lmshard.jobs.tokenize.job import tokenize
-from lmshard.options.jobs import RunOptions, Sizes, TokenizeOptions
-from lmshard.runner.observer import Observer
+from lmshard.observer import Observer
+from lmshard.options.commands import Sizes, TokenizeOptions
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "lmshard"]
@@ -101,16 +101,19 @@ def run_json(*arguments, code=0):
     return json.loads(run(*arguments, "--json", code=code).stdout)
 
 
-def spawn(*arguments, env=None, preexec_fn=None, **options):
+def spawn(*arguments, **options):
     """The command line, as a process of its own."""
+    return start([*COMMAND, *arguments], **options)
 
+
+def start(command, env=None, preexec_fn=None, **options):
     def prepare():
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a script's background jobs ignore it, and children inherit that
         if preexec_fn:
             preexec_fn()
 
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    return subprocess.Popen([*COMMAND, *map(str, arguments)], env=os.environ | (env or {}), preexec_fn=prepare, **pipes)
+    return subprocess.Popen(list(map(str, command)), env=os.environ | (env or {}), preexec_fn=prepare, **pipes)
 
 
 def finish(process, code=0, timeout=240):
@@ -133,7 +136,7 @@ def wait_for(condition, seconds=120):
 
 def receipts(out, stage="encode"):
     try:
-        return sorted(out.glob(f"lmshard-work/*/done/{stage}/*"))
+        return sorted(out.glob(f"lmshard-work/*/done/{stage}/[!.]*"))
     except FileNotFoundError:
         return []
 
@@ -162,9 +165,9 @@ class Tokenize:
         """With the work divided as only a large corpus would have it."""
         self.arguments()
         wanted = TokenizeOptions(
-            inputs=(str(source),), out=str(self.out), tokenizer=str(self.tokenizer), sizes=Sizes(**sizes), **options
+            inputs=source, out=self.out, tokenizer=self.tokenizer, workers=workers, sizes=Sizes(**sizes), **options
         )
-        tokenize(wanted, RunOptions(workers=workers), Observer())
+        tokenize(wanted, Observer())
         return lmshard.open(self.out)
 
     def texts(self, *arguments):

@@ -1,10 +1,12 @@
-"""The examples of the README and of docs/format.md, as they are printed."""
+"""The examples of the README and the manual, as they are printed."""
 
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import lmshard
 from tests.support import ROOT, library_texts, write_jsonl
@@ -14,6 +16,7 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "corpus/a.jsonl", library_texts(3000))
@@ -32,6 +35,16 @@ def test_readme(tmp_path, monkeypatch):
         document.source,
         document.row,
     )
+
+
+@pytest.mark.slow
+def test_the_python_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "corpus/a.jsonl", library_texts(600))
+    (code,) = blocks("docs/python.md", "python")
+    exec(code, names := {})
+    assert (len(names["data"].documents()) > 500, names["packed"].seq_len) == (True, 2048)
+    assert [path.name for path in names["files"]] == ["train.bin", "train.idx", "val.bin", "val.idx"]
 
 
 def test_links_lead_somewhere():

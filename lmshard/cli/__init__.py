@@ -1,15 +1,14 @@
 """Flags in, reports out. Each command imports what it needs when it runs, so that --help is quick."""
 
-import os
-import signal
 import sys
 from typing import Any
 
 import click
 
-from lmshard.cli import building, looking
-from lmshard.cli.terminal import tell
+from lmshard.cli import looking, working
+from lmshard.display.phrases import tell
 from lmshard.errors import LmshardError, explain
+from lmshard.runner.process import become_driver
 from lmshard.version import __version__
 
 
@@ -27,8 +26,10 @@ class _Commands(click.Group):
             tell(f"error: {explain(error) if isinstance(error, OSError) else error}")
             sys.exit(1)
         except KeyboardInterrupt:
-            resumable = ctx.invoked_subcommand in ("tokenize", "pack")
-            tell("Interrupted." + " Run the same command again (without --overwrite) to resume." * resumable)
+            if ctx.invoked_subcommand in ("tokenize", "pack"):
+                tell("Interrupted. Run the same command again (without --overwrite) to resume.")
+            else:
+                tell("Interrupted.")
             sys.exit(130)
 
 
@@ -44,11 +45,10 @@ def cli() -> None:
     """
 
 
-for command in (*building.COMMANDS, *looking.COMMANDS):
+for command in (*working.COMMANDS, *looking.COMMANDS):
     cli.add_command(command)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's polite end is cleaned up after too
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    become_driver()
     cli(prog_name="lmshard")

@@ -1,23 +1,37 @@
-"""The commands that only read: inspect, show, verify and status."""
+"""The commands that only read: inspect, show and status."""
 
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
-from click import Choice, IntRange, option
+from click import IntRange, option
 
 from lmshard.cli import reports, terminal, texts
-from lmshard.cli.building import json_option
-from lmshard.cli.values import Count
+from lmshard.cli.flags import FlagType
+from lmshard.options.values import Count
 from lmshard.read.dataset import Dataset
+from lmshard.read.options import SampleOptions
+from lmshard.read.split import SPLITS
 
 _ORDERS: dict[str, bool | str] = {"true": True, "false": False, "blocks": "blocks"}
+_json = option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def _print(
+    found: dict[str, Any], as_json: bool, report: Callable[[dict[str, Any]], list[str]], color: bool | None = None
+) -> None:
+    if as_json:
+        terminal.show_json(found)
+    else:
+        terminal.show(report(found), color)
 
 
 @click.command(short_help="Describe a dataset.")
 @click.argument("dataset")
-@json_option
+@_json
 def inspect(dataset: str, as_json: bool) -> None:
     """Describe a dataset: splits, sources, tokenizer, accounting and document lengths.
 
@@ -28,27 +42,27 @@ def inspect(dataset: str, as_json: bool) -> None:
     from lmshard.examine import overview
 
     found = overview.inspect(Dataset(dataset))
-    terminal.show_json(found) if as_json else terminal.show(reports.inspection(found))
+    _print(found, as_json, reports.inspection)
 
 
 @click.command(short_help="Print a document, or what one GPU saw at one step.")
 @click.argument("datasets", nargs=-1, metavar="DATASET")
 @option("--doc", type=int, metavar="N", help="The document to print, from 0.")
-@option("--split", type=Choice(["train", "val"]), help="[default: train, if there is one]")
-@option("--step", type=Count(0), help="The step to print, from 0; with --state, from that state.")
-@option("--steps", type=Count(), default=1, show_default=True, help="How many steps to print.")
+@option("--split", type=click.Choice(SPLITS), help="[default: train, if there is one]")
+@option("--step", type=FlagType(Count(0)), help="The step to print, from 0; with --state, from that state.")
+@option("--steps", type=FlagType(Count()), default=1, show_default=True, help="How many steps to print.")
 @option("--rank", type=IntRange(0), metavar="N", default=0, help="[default: 0]")
-@option("--world-size", type=Count(), default=1, show_default=True)
-@option("--batch-size", type=Count(), default=1, show_default=True, help="For each rank.")
-@option("--seq-len", type=Count(), help="[default: that of the packed rows or the state]")
-@option("--seed", type=int, default=42, show_default=True)
-@option("--shuffle", type=Choice(list(_ORDERS), case_sensitive=False), default="true", show_default=True)
-@option("--epochs", type=Count(), help="As the loader had it.")
-@option("--max-samples", type=Count(0), help="As the loader had it.")
+@option("--world-size", type=FlagType(Count()), default=1, show_default=True)
+@option("--batch-size", type=FlagType(Count()), default=1, show_default=True, help="For each rank.")
+@option("--seq-len", type=FlagType(Count()), help="[default: that of the packed rows or the state]")
+@option("--seed", type=int, default=SampleOptions.seed, show_default=True)
+@option("--shuffle", type=click.Choice(list(_ORDERS), case_sensitive=False), default="true", show_default=True)
+@option("--epochs", type=FlagType(Count()), help="As the loader had it.")
+@option("--max-samples", type=FlagType(Count(0)), help="As the loader had it.")
 @option("--isolate-documents/--no-isolate-documents", default=None, help="As the loader had it.")
 @option("--state", metavar="FILE", help="A loader's state_dict() as JSON, which gives the seed, order and weights.")
 @option("--color/--no-color", default=None, help="Show the loss mask in colour.  [default: on a terminal]")
-@json_option
+@_json
 def show(datasets: tuple[str, ...], doc: int | None, color: bool | None, as_json: bool, **flags: Any) -> None:
     """Print a document, or exactly what one GPU saw at one step, traced to source files and rows.
 
@@ -60,49 +74,24 @@ def show(datasets: tuple[str, ...], doc: int | None, color: bool | None, as_json
     """
     from lmshard.examine.show import StepQuery, show_document, show_steps
 
-    if (doc is None) == (flags["step"] is None and flags["state"] is None):
+    wants_steps = flags["step"] is not None or flags["state"] is not None
+    if wants_steps == (doc is not None):
         raise click.UsageError("Give either --doc, or --step or --state.")
     if len(datasets) != 1 and not flags["state"]:
         raise click.UsageError("Name one dataset. For a mixture, pass a saved loader state with --state.")
-    color = sys.stdout.isatty() and not os.environ.get("NO_COLOR") if color is None else color
+    if color is None:
+        color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     split = flags["split"] or (Dataset(datasets[0]).splits[0] if datasets else "train")
     if doc is not None:
-        found, describe = show_document(Dataset(datasets[0]), split, doc), texts.document
+        _print(show_document(Dataset(datasets[0]), split, doc), as_json, partial(texts.document, color=color), color)
     else:
         flags |= {"step": flags["step"] or 0, "split": split, "shuffle": _ORDERS[flags["shuffle"]]}
-        found, describe = show_steps(datasets, StepQuery(**flags)), texts.steps
-    terminal.show_json(found) if as_json else terminal.show(describe(found, color), color)
-
-
-@click.command(short_help="Check a dataset for damage.")
-@click.argument("dataset")
-@option(
-    "--against-source",
-    type=Count(0),
-    default=0,
-    metavar="N",
-    help="Also tokenize N sampled source rows again, with the reference.",
-)
-@option("--seed", type=int, default=0, show_default=True, help="Of that sample.")
-@option("--workers", type=IntRange(1), metavar="N", help="[default: the usable cores]")
-@json_option
-def verify(dataset: str, against_source: int, seed: int, workers: int | None, as_json: bool) -> None:
-    """Check checksums, counts, id range and boundaries. Exits with 1, naming each file, if any is wrong.
-
-    \b
-    Example:
-      lmshard verify out --against-source 100
-    """
-    from lmshard.examine import verify as check
-
-    found = check.verify(dataset, against_source, seed, workers)
-    terminal.show_json(found) if as_json else terminal.show(reports.verification(found))
-    sys.exit(not found["ok"])
+        _print(show_steps(datasets, StepQuery(**flags)), as_json, partial(texts.steps, color=color), color)
 
 
 @click.command(short_help="Say how a run stands.")
 @click.argument("out")
-@json_option
+@_json
 def status(out: str, as_json: bool) -> None:
     """Say what is done, running and failed, from any machine that sees OUT.
 
@@ -113,7 +102,7 @@ def status(out: str, as_json: bool) -> None:
     from lmshard.examine import status as run
 
     found = run.status(out)
-    terminal.show_json(found) if as_json else terminal.show(reports.status(found))
+    _print(found, as_json, reports.status)
 
 
-COMMANDS = (inspect, show, verify, status)
+COMMANDS = (inspect, show, status)

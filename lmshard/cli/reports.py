@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from lmshard.cli.terminal import duration, safe, short
-from lmshard.format.events import NOTES, is_bad
-from lmshard.format.layout import BAD_RECORDS
+from lmshard.api.work import Result
+from lmshard.display.phrases import counted, duration, safe, short
+from lmshard.format.layout import has_masks
 
-Result = dict[str, Any]
 _SOURCES_SHOWN = 10
 _JOBS_SHOWN = 10
 _BAR_WIDTH = 40
@@ -24,11 +22,6 @@ def _table(heading: str, rows: Sequence[tuple[str, str]]) -> list[str]:
     return [safe(line) for line in lines]
 
 
-def _count(number: int, noun: str) -> str:
-    plural = "" if number == 1 else "s"
-    return f"{number:,} {noun}{plural}"
-
-
 def _reasons(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.items())
 
@@ -39,10 +32,10 @@ def _summary(result: Result) -> Iterator[tuple[str, str]]:
     if accounting:
         yield "kind", result["kind"]
     for name, split in result["splits"].items():
-        counts = [_count(split["tokens"], "token")]
+        counts = [counted(split["tokens"], "token")]
         if accounting:
-            counts.append(_count(split["documents"], "piece" if packing else "document"))
-        counts.append(_count(split["shards"], "shard"))
+            counts.append(counted(split["documents"], "piece" if packing else "document"))
+        counts.append(counted(split["shards"], "shard"))
         yield name, ", ".join(counts)
     if not accounting:
         yield "type", f"{result['dtype']} (a bare folder: no index, tokenizer or accounting)"
@@ -50,7 +43,7 @@ def _summary(result: Result) -> Iterator[tuple[str, str]]:
     yield "records", _records(accounting)
     if accounting["notes"]:
         yield "noted", _reasons(accounting["notes"])
-    if result["kind"] != "text":
+    if has_masks(result["kind"]):
         yield "trained", f"{result['trained_share']:.1%} of the tokens"
     if packing:
         yield from _packing_rows(packing)
@@ -109,18 +102,8 @@ def outcome(result: Result) -> list[str]:
     return _table(heading, list(_summary(result)))
 
 
-def warnings(result: Result) -> Iterator[str]:
-    if result["packing"]:
-        return
-    skipped = result["accounting"]["skipped"]
-    notes = result["accounting"]["notes"]
-    if lacking := skipped.get("missing_field"):
-        yield f"Skipped {_count(lacking, 'record')} that lacked the field. Check --text-field if that is not expected."
-    bad = sum(count for reason, count in skipped.items() if is_bad(reason))
-    if bad:
-        yield f"Skipped {_count(bad, 'bad record')}, listed in {result['path']}/{BAD_RECORDS}."
-    for reason, count in notes.items():
-        yield f"{_count(count, 'document')} {NOTES[reason]}."
+def exported(result: Result) -> list[str]:
+    return [safe(f"Wrote {len(result['files']):,} {result['format']} files to {result['path']}.")]
 
 
 def prediction(result: Result) -> list[str]:
@@ -129,25 +112,25 @@ def prediction(result: Result) -> list[str]:
     peak_size = short(result["peak_disk_bytes"], "B")
     tokens = result["tokens"]
     rows = [
-        ("input", f"{_count(result['files'], 'file')} of {result['kind']} records, {input_size}"),
+        ("input", f"{counted(result['files'], 'file')} of {result['kind']} records, {input_size}"),
         ("tokens", f"about {tokens:,} ({short(tokens)}), in {short(result['documents'])} documents"),
         ("shards", f"{result['shards']:,}"),
         ("disk", f"{output_size} at the end, {peak_size} at the peak"),
-        ("time", f"about {duration(result['seconds'])} on {_count(result['workers'], 'worker')} like this machine's"),
+        ("time", f"about {duration(result['seconds'])} on {counted(result['workers'], 'worker')} like this machine's"),
         ("engine", _engine(result["engine"], result["fallback"])),
     ]
     if result["bad_records_in_sample"]:
-        bad = _count(result["bad_records_in_sample"], "bad record")
+        bad = counted(result["bad_records_in_sample"], "bad record")
         rows.append(("warning", f"the sample has {bad}, at which a run stops without --on-error skip"))
     return _table("Predicted from a sample. Nothing was written.", rows)
 
 
-def strategies(results: Sequence[Any]) -> list[str]:
+def strategies(comparison: Result) -> list[str]:
     layout = "{:<9} {:>13} {:>8} {:>15} {:>15} {:>15} {:>16}"
     lines = [
         layout.format("strategy", "rows", "fill", "tokens padded", "tokens cut", "tokens dropped", "documents split")
     ]
-    for result in results:
+    for result in comparison["strategies"]:
         counts = (f"{result[key]:,}" for key in ("padded_tokens", "cut_tokens", "dropped_tokens", "split_documents"))
         lines.append(layout.format(result["strategy"], f"{result['rows']:,}", f"{result['fill']:.2%}", *counts))
     return lines
@@ -162,7 +145,7 @@ def inspection(result: Result) -> list[str]:
 
 def _largest_sources(result: Result) -> list[str]:
     sources = sorted(result["sources"], key=lambda source: source["tokens"], reverse=True)
-    lines = [f"{_count(len(sources), 'source')}, largest first"]
+    lines = [f"{counted(len(sources), 'source')}, largest first"]
     for source in sources[:_SOURCES_SHOWN]:
         share = source["tokens"] / result["tokens"]
         lines.append(safe(f"  {share:6.1%} {source['tokens']:>15,} tokens  {source['name']}"))
@@ -184,11 +167,11 @@ def _length_histogram(result: Result) -> list[str]:
 
 def verification(result: Result) -> list[str]:
     if result["ok"]:
-        checked = f"{_count(result['shards'], 'shard')} checked"
+        checked = f"{counted(result['shards'], 'shard')} checked"
         if result["compared_with_source"]:
-            checked += f", and {_count(result['compared_with_source'], 'document')} equal to the source"
+            checked += f", and {counted(result['compared_with_source'], 'document')} equal to the source"
         return [safe(f"{result['path']} is OK: {checked}.")]
-    closing = f"FAILED, with {_count(len(result['problems']), 'problem')}. Restore the files named, or build it again."
+    closing = f"FAILED, with {counted(len(result['problems']), 'problem')}. Restore the files named, or build it again."
     return [*map(safe, result["problems"]), closing]
 
 
@@ -206,7 +189,7 @@ def status(result: Result) -> list[str]:
     if result["slurm_jobs"]:
         rows.append(("slurm", " ".join(result["slurm_jobs"][:_JOBS_SHOWN])))
     for task in result["failed"]:
-        rows.append(("failed", f"{task['task']}, {_count(task['attempts'], 'time')}; see {task['log']}"))
+        rows.append(("failed", f"{task['task']}, {counted(task['attempts'], 'time')}; see {task['log']}"))
     if result["error"]:
         rows.append(("error", result["error"]))
     return _table(f"{result['path']} {_UNFINISHED_STATES[result['state']]}", rows)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from lmshard.cli.terminal import safe
+from lmshard.display.phrases import safe
 
 
 def document(found: dict[str, Any], color: bool) -> list[str]:

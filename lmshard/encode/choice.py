@@ -5,38 +5,50 @@ import string
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from lmshard.encode.documents import Encoded, Encoding, content_hashes, frame, row_array
+from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array
 from lmshard.encode.engine import AuditedEngine, Engine
+from lmshard.encode.record import ChoiceFields
 from lmshard.format.events import BadRecord, Event
+from lmshard.format.manifest import Choice
 from lmshard.lookup import field_of
 
 LETTERS = string.ascii_uppercase
 _CUE = "\nAnswer:"
 
 
-def parse_question(record: dict[str, Any], fields: tuple[str, str, str, str]) -> tuple[str, int, int, str]:
-    """The prompt, the number of choices, the index of the right one, and the subject."""
+class Question(NamedTuple):
+    prompt: str
+    choices: int
+    answer: int  # the place of the right choice
+    subject: str
+
+
+def parse_question(record: dict[str, Any], fields: ChoiceFields) -> Question:
     question, choices, answer, subject = (field_of(record, name) for name in fields)
     if question is None:
         raise BadRecord("missing_field", "")
     if not isinstance(question, str):
-        raise _bad(f"{fields[0]!r} is not a string. Fix it, or name another field with --question-field")
+        raise _bad(f"{fields.question_field!r} is not a string. Fix it, or name another field with --question-field")
     if not question.strip():
         raise BadRecord("blank", "")
     choices, labels = _choices(record, choices)
     if not isinstance(choices, list) or not 2 <= len(choices) <= len(LETTERS):
         raise _bad(
-            f"{fields[1]!r} is not a list of 2 to 26 choices. Fix it, or name another field with --choices-field"
+            f"{fields.choices_field!r} is not a list of 2 to 26 choices. "
+            "Fix it, or name another field with --choices-field"
         )
     if not all(isinstance(choice, str | int | float) for choice in choices):
         raise _bad("a choice is neither text nor a number. Fix the record")
     if answer is None:
-        raise _bad(f"there is no {fields[2]!r} among {', '.join(record)}. Name the answer's field with --answer-field")
+        raise _bad(
+            f"there is no {fields.answer_field!r} among {', '.join(record)}. "
+            "Name the answer's field with --answer-field"
+        )
     index = _answer_index(answer, labels)
     if not 0 <= index < len(choices):
         last = len(choices) - 1
@@ -44,7 +56,7 @@ def parse_question(record: dict[str, Any], fields: tuple[str, str, str, str]) ->
             f"the answer {answer!r:.40} is no index from 0 to {last} or letter from A to {LETTERS[last]}. Fix it"
         )
     lines = "".join(f"\n{letter}) {choice}" for letter, choice in zip(LETTERS, choices))
-    return f"Question: {question}{lines}{_CUE}", len(choices), index, "" if subject is None else str(subject)
+    return Question(f"Question: {question}{lines}{_CUE}", len(choices), index, "" if subject is None else str(subject))
 
 
 def _choices(record: dict[str, Any], choices: Any) -> tuple[Any, list[str]]:
@@ -67,7 +79,9 @@ def _answer_index(answer: Any, labels: list[str]) -> int:
     text = answer.strip() if isinstance(answer, str) else ""
     if text in labels:
         return labels.index(text)
-    return int(text) if text.isdecimal() and len(text) < 9 else LETTERS.find(text.upper()) if len(text) == 1 else -1
+    if text.isdecimal() and len(text) < 9:
+        return int(text)
+    return LETTERS.find(text.upper()) if len(text) == 1 else -1
 
 
 def _bad(detail: str) -> BadRecord:
@@ -75,13 +89,17 @@ def _bad(detail: str) -> BadRecord:
 
 
 class ChoiceEncoder:
-    def __init__(self, text: str, encoding: Encoding, fast: bool) -> None:
-        self.engine, self._encoding = Engine(text, encoding.parse_special, fast), encoding
+    def __init__(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> None:
+        assert settings.choice_fields
+        self.engine = Engine(tokenizer_json, settings.parse_special, fast)
+        self._settings = settings
+        self._fields = settings.choice_fields
 
     @cached_property
     def letter_ids(self) -> list[int]:
         """Each letter's token after "Answer:", for as many letters as have exactly one."""
-        prompt, found = self._ids(f"a{_CUE}"), []
+        prompt = self._ids(f"a{_CUE}")
+        found = []
         for letter in LETTERS:
             *before, last = self._ids(f"a{_CUE} {letter}")
             if before != prompt or last in found:
@@ -89,7 +107,7 @@ class ChoiceEncoder:
             found.append(last)
         return found
 
-    @property
+    @cached_property
     def cue_tokens(self) -> int:
         return len(self._ids(f"a{_CUE}")) - len(self._ids("a\n"))
 
@@ -97,33 +115,44 @@ class ChoiceEncoder:
         return list(self.engine.encode_reference([text]).ids.tolist())
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
-        kept, texts, counts, subjects, events = [], [], [], [], []
+        kept, questions, events = [], [], []
         for row, record in zip(rows, values):
             try:
-                prompt, count, index, subject = parse_question(record, self._encoding.choice_fields)
-                if count > len(self.letter_ids):
-                    letter = LETTERS[len(self.letter_ids)]
-                    raise _bad(f"this tokenizer has no single token for {letter!r} after 'Answer:'. Use another")
+                questions.append(self._parse(record))
+                kept.append(row)
             except BadRecord as bad:
                 events.append(Event(row, bad.reason, bad.detail))
-                continue
-            kept.append(row)
-            texts.append(f"{prompt} {LETTERS[index]}")
-            counts.append(count)
-            subjects.append(subject)
-        keys = content_hashes(texts, self._encoding.seed)
-        tokens, lengths = frame(*engine.encode(texts, keys), self._encoding.dtype, self._encoding.bos_id, None)
+        settings = self._settings
+        texts = [f"{question.prompt} {LETTERS[question.answer]}" for question in questions]
+        hashes = content_hashes(texts, settings.seed)
+        tokens, lengths = frame(*engine.encode(texts, hashes), settings.dtype, settings.bos_id, None)
         answers = np.cumsum(lengths) - 1
-        if tokens[answers].tolist() != [self.letter_ids[LETTERS.index(text[-1])] for text in texts]:
+        if tokens[answers].tolist() != [self.letter_ids[question.answer] for question in questions]:
             raise RuntimeError("an answer's token depends on more than the 'Answer:' before it")
         mask = np.zeros(len(tokens), bool)
         mask[answers] = True
-        codes = [xxhash.xxh3_64_intdigest(subject.encode()) >> 1 for subject in subjects]
-        columns = {
-            "first_trained": lengths - 1,
-            "choices": np.array(counts, np.int64),
-            "subject": np.array(codes, np.int64),
-        }
-        return Encoded(
-            row_array(kept), tokens, lengths, keys, mask, columns, events, dict(zip(map(str, codes), subjects))
+        choices = np.array([question.choices for question in questions], np.int64)
+        codes = [xxhash.xxh3_64_intdigest(question.subject.encode()) >> 1 for question in questions]
+        columns = {"first_trained": lengths - 1, "choices": choices, "subject": np.array(codes, np.int64)}
+        choice = Choice(
+            letter_ids=self.letter_ids[: choices.max(initial=0)],
+            cue_tokens=self.cue_tokens,
+            subjects={str(code): question.subject for code, question in zip(codes, questions)},
         )
+        return Encoded(row_array(kept), tokens, lengths, hashes, mask, columns, events, choice)
+
+    def _parse(self, record: dict[str, Any]) -> Question:
+        question = parse_question(record, self._fields)
+        if question.choices > len(self.letter_ids):
+            letter = LETTERS[len(self.letter_ids)]
+            raise _bad(f"this tokenizer has no single token for {letter!r} after 'Answer:'. Use another")
+        return question
+
+
+def merge_choices(total: Choice | None, more: Choice | None) -> Choice | None:
+    """Add what more questions need to `total`, and return it."""
+    if total is None or more is None:
+        return total or more
+    total["subjects"] |= more["subjects"]
+    total["letter_ids"] = max(total["letter_ids"], more["letter_ids"], key=len)
+    return total

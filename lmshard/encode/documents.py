@@ -9,30 +9,32 @@ import xxhash
 from msgspec import Struct
 
 from lmshard.encode.engine import AuditedEngine, Engine
+from lmshard.encode.record import ChoiceFields
 from lmshard.format.events import Event
-from lmshard.format.layout import Array
+from lmshard.format.layout import Array, KindName
+from lmshard.format.manifest import Choice
 
-KEY_END = 1 << 62
+HASH_END = 1 << 62
 
 
-class Chatting(Struct, frozen=True):
+class ChatSettings(Struct, frozen=True):
     templates: tuple[tuple[str, str], ...]  # name and source
     variables: tuple[tuple[str, str], ...]  # bos_token and so on
     train_on: str
     now: str | None  # for templates that print the date, which must not change in mid-run
 
 
-class Encoding(Struct, frozen=True):
+class EncoderSettings(Struct, frozen=True):
     """Everything but the tokenizer that decides a record's tokens."""
 
-    kind: str
+    kind: KindName
     dtype: str
     seed: int
     bos_id: int | None = None
     eos_id: int | None = None
     parse_special: bool = False
-    chat: Chatting | None = None
-    choice_fields: tuple[str, str, str, str] = ("question", "choices", "answer", "subject")
+    chat: ChatSettings | None = None
+    choice_fields: ChoiceFields | None = None
 
 
 @dataclass
@@ -42,11 +44,11 @@ class Encoded:
     rows: Array
     tokens: Array
     lengths: Array
-    keys: Array  # seeded content hashes, below KEY_END
+    hashes: Array  # of the content, seeded, and below HASH_END
     mask: Array | None = None
     columns: dict[str, Array] = field(default_factory=dict)  # more for the index
     events: list[Event] = field(default_factory=list)
-    subjects: dict[str, str] = field(default_factory=dict)
+    choice: Choice | None = None  # what the manifest must say of these questions
 
 
 class Encoder(Protocol):
@@ -56,9 +58,10 @@ class Encoder(Protocol):
 
 
 def content_hashes(texts: list[str], seed: int) -> Array:
-    hashed, seed = xxhash.xxh3_64_intdigest, seed % (1 << 64)
-    keys = np.array([hashed(text.encode(), seed) for text in texts], np.uint64)
-    return (keys >> np.uint64(2)).astype(np.int64)
+    hashed = xxhash.xxh3_64_intdigest
+    seed %= 1 << 64
+    hashes = np.array([hashed(text.encode(), seed) for text in texts], np.uint64)
+    return (hashes >> np.uint64(2)).astype(np.int64)
 
 
 def row_array(rows: Sequence[int]) -> Array:
@@ -72,9 +75,12 @@ def frame(ids: Array, lengths: Array, dtype: str, bos_id: int | None, eos_id: in
     ids = ids.astype(dtype, copy=False)
     if (bos_id is None and eos_id is None) or not len(lengths):
         return ids, lengths
-    bos, eos = (b"" if token is None else np.array(token, dtype).tobytes() for token in (bos_id, eos_id))
-    view, ends = ids.data, np.cumsum(lengths).tolist()
+    bos = np.array([] if bos_id is None else [bos_id], dtype)
+    eos = np.array([] if eos_id is None else [eos_id], dtype)
+    view = ids.data
+    ends = np.cumsum(lengths).tolist()
     documents: list[Any] = [view[start:end] for start, end in zip([0, *ends], ends)]
     # One join is several times faster than np.insert. Its first EOS and last BOS are cut off.
-    joined = np.frombuffer((eos + bos).join([b"", *documents, b""]), dtype)
-    return joined[bool(eos) : len(joined) - bool(bos)], lengths + bool(bos) + bool(eos)
+    between = eos.tobytes() + bos.tobytes()
+    joined = np.frombuffer(between.join([b"", *documents, b""]), dtype)
+    return joined[len(eos) : len(joined) - len(bos)], lengths + len(bos) + len(eos)

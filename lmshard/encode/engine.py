@@ -1,7 +1,6 @@
 """Texts to flat token ids: fastokens where it has been shown to equal the reference, and the reference elsewhere."""
 
 import itertools
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from lmshard.format.layout import Array
 FAST, REFERENCE = "fastokens", "reference"
 AUDIT_SHARE = 0.0005
 _AUDIT_CHARACTERS = 16_384  # a huge document costs the reference gigabytes, so only its start is checked
+_MOST_AUDITS_A_BATCH = 64
 _REFERENCE_TEXTS = 64
 
 
@@ -31,8 +31,6 @@ class Engine:
     """Loading starts no thread that lasts and encodes nothing, so a process may fork after it."""
 
     def __init__(self, text: str, parse_special: bool, fast: bool) -> None:
-        # Workers are the parallelism: a thread pool in each would overrun the CPUs that the job was given.
-        os.environ.update(FASTOKENS_BPE_THREADS="1", RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
         from tokenizers import Tokenizer
 
         self._split_special = not parse_special
@@ -117,20 +115,22 @@ class AuditedEngine:
     """Checks a share of one unit's text against the reference. The choice depends on the content alone."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._owed = engine, 0.0
+        self._engine = engine
+        self._owed = 0.0  # characters
 
-    def encode(self, texts: list[str], keys: Array) -> Flat:
-        """`keys` are the texts' content hashes."""
+    def encode(self, texts: list[str], hashes: Array) -> Flat:
+        """`hashes` are those of the texts."""
         flat = self._engine.encode(texts)
         if self._engine.name == REFERENCE or not len(flat.ids):
             return flat
         self._owed += AUDIT_SHARE * sum(map(len, texts))
         ends = np.cumsum(flat.lengths)
-        for key in keys[:64].tolist():
+        for content_hash in hashes[:_MOST_AUDITS_A_BATCH].tolist():
             if self._owed <= 0:
                 break
-            place = int(ends.searchsorted(key % len(flat.ids), "right"))  # in proportion to length
-            text, ids = texts[place], flat.ids[ends[place] - flat.lengths[place] : ends[place]]
+            place = int(ends.searchsorted(content_hash % len(flat.ids), "right"))  # in proportion to length
+            text = texts[place]
+            ids = flat.ids[ends[place] - flat.lengths[place] : ends[place]]
             if len(text) > _AUDIT_CHARACTERS:
                 text = text[:_AUDIT_CHARACTERS]
                 ids = self._engine.encode([text]).ids

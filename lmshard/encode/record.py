@@ -2,31 +2,42 @@
 
 import string
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+from lmshard.format.layout import KindName
 from lmshard.lookup import field_of
 
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
 _CHAT_SHAPES = (*((name,) for name in MESSAGE_LISTS), ("instruction", "output"), ("prompt", "completion"))
 _CHAT_EXTRAS = ("input", "history", "system", "tools", "chat_template_kwargs")
+CHAT_COLUMNS = (*(name for shape in _CHAT_SHAPES for name in shape), *_CHAT_EXTRAS)
 
 
-def columns_of(kind: str, choice_fields: tuple[str, ...]) -> tuple[str, ...] | None:
-    """The fields that an encoder reads from whole records. Text needs none but its own."""
-    if kind == "chat":
-        return (*(name for shape in _CHAT_SHAPES for name in shape), *_CHAT_EXTRAS)
-    return (*choice_fields, *string.ascii_uppercase) if kind == "choice" else None
+class ChoiceFields(NamedTuple):
+    question_field: str
+    choices_field: str
+    answer_field: str
+    subject_field: str
+
+    @classmethod
+    def named_by(cls, options_or_recipe: object) -> "ChoiceFields":
+        return cls(*(getattr(options_or_recipe, name) for name in cls._fields))
 
 
-def guess_kind(records: Iterable[dict[str, Any]], choice_fields: tuple[str, ...]) -> str:
+def telling_columns(choice_fields: ChoiceFields) -> tuple[str, ...]:
+    """The fields of every kind: what to read of the records that `guess_kind` is given."""
+    return (*CHAT_COLUMNS, *choice_fields, *string.ascii_uppercase, "text", "content")
+
+
+def guess_kind(records: Iterable[dict[str, Any]], choice_fields: ChoiceFields) -> KindName:
     """A list of messages wins over a text, which is often only its rendering. A text wins over all else."""
-    question, choices = choice_fields[:2]
+    question = choice_fields.question_field
     for record in records:
         if any(isinstance(field_of(record, name), list) for name in MESSAGE_LISTS):
             return "chat"
         if _has(record, "text") or _has(record, "content"):
             return "text"
-        if _has(record, question, choices) or _has(record, question, "A"):
+        if _has(record, question, choice_fields.choices_field) or _has(record, question, "A"):
             return "choice"
         if any(_has(record, *shape) for shape in _CHAT_SHAPES):
             return "chat"

@@ -6,35 +6,39 @@ from typing import Any
 
 import numpy as np
 
-from lmshard.encode.documents import Encoded, Encoding, content_hashes, frame, row_array
+from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.format.events import Event
 
 
 class TextEncoder:
-    def __init__(self, text: str, encoding: Encoding, fast: bool) -> None:
-        self.engine, self._encoding = Engine(text, encoding.parse_special, fast), encoding
+    def __init__(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> None:
+        self.engine = Engine(tokenizer_json, settings.parse_special, fast)
+        self._settings = settings
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
-        encoding, keys = self._encoding, content_hashes(values, self._encoding.seed)
-        ids, lengths = engine.encode(values, keys)
+        settings = self._settings
+        hashes = content_hashes(values, settings.seed)
+        ids, lengths = engine.encode(values, hashes)
         events = []
         if self._unescapable:
-            places = np.cumsum(lengths).searchsorted(np.flatnonzero(np.isin(ids, list(self._unescapable))), "right")
+            found_at = np.flatnonzero(np.isin(ids, list(self._unescapable)))
+            places = np.cumsum(lengths).searchsorted(found_at, "right")
             events += [
                 Event(rows[place], "special_token_parsed")
                 for place in np.unique(places).tolist()
                 if any(spelling in values[place] for spelling in self._unescapable.values())
             ]
-        tokens, lengths = frame(ids, lengths, encoding.dtype, encoding.bos_id, encoding.eos_id)
-        kept, numbers = lengths > 0, row_array(rows)
+        tokens, lengths = frame(ids, lengths, settings.dtype, settings.bos_id, settings.eos_id)
+        kept = lengths > 0
+        numbers = row_array(rows)
         events += [Event(row, "no_tokens") for row in numbers[~kept].tolist()]
-        return Encoded(numbers[kept], tokens, lengths[kept], keys[kept], events=events)
+        return Encoded(numbers[kept], tokens, lengths[kept], hashes[kept], events=events)
 
     @cached_property
     def _unescapable(self) -> dict[int, str]:
         """Special tokens that the vocabulary itself spells, so that even the reference cannot keep them as text."""
-        if self._encoding.parse_special:
+        if self._settings.parse_special:
             return {}
         special = {number: token.content for number, token in self.engine.added_tokens.items() if token.special}
         encode = self.engine.encode_reference

@@ -19,7 +19,7 @@ import xxhash
 
 from lmshard.encode.description import Description, describe
 from lmshard.errors import LmshardError, brief
-from lmshard.format.atomic import write_file
+from lmshard.storage import locate
 from lmshard.version import __version__
 
 _HUB_CHECK_SECONDS = 3600
@@ -38,7 +38,7 @@ def resolve_tokenizer(name: str, trust_remote_code: bool = False) -> Description
     if (entry := _cache_entry(name, path, trust_remote_code, just_fetched=True)) is not None:
         with suppress(OSError):  # a read-only home only costs time
             entry.parent.mkdir(parents=True, exist_ok=True)
-            write_file(entry, msgspec.msgpack.encode(found))
+            locate(entry).write(msgspec.msgpack.encode(found))
     return found
 
 

@@ -1,5 +1,6 @@
 """What a dataset holds."""
 
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
@@ -7,19 +8,20 @@ import numpy as np
 from lmshard.format.manifest import Manifest
 from lmshard.read.dataset import Dataset
 
+_BUCKETS = 64  # one for each power of two
+
 
 def summarize(manifest: Manifest) -> dict[str, Any]:
     """From the manifest alone."""
-    splits: dict[str, dict[str, int]] = {}
+    splits: dict[str, Counter[str]] = defaultdict(Counter)
     for shard in manifest["shards"]:
-        totals = splits.setdefault(
-            "train" if shard["number"] else "val", dict.fromkeys(("shards", "tokens", "documents", "trained_tokens"), 0)
-        )
+        totals = splits["train" if shard["number"] else "val"]
         totals["shards"] += 1
         totals["tokens"] += shard["tokens"] - shard["padding"]
         totals["documents"] += shard["documents"]
         totals["trained_tokens"] += shard["trained"]
-    tokens, trained = (sum(totals[key] for totals in splits.values()) for key in ("tokens", "trained_tokens"))
+    tokens = sum(totals["tokens"] for totals in splits.values())
+    trained = sum(totals["trained_tokens"] for totals in splits.values())
     return {
         "kind": manifest["kind"],
         "dtype": manifest["dtype"],
@@ -28,7 +30,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "engine": manifest["engine"],
         "tokens": tokens,
         "trained_share": trained / max(1, tokens),
-        "splits": dict(sorted(splits.items())),
+        "splits": {name: dict(splits[name]) for name in sorted(splits)},
         "accounting": manifest["accounting"],
         "packing": manifest["packing"],
     }
@@ -36,46 +38,40 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
 
 def inspect(dataset: Dataset) -> dict[str, Any]:
     """The summary, and what a pass over the index adds: sources and lengths."""
-    manifest = dataset.manifest
-    if manifest is None:
-        sizes = {
-            name: {"shards": len(dataset.split(name).shards), "tokens": len(dataset.tokens(name))}
-            for name in dataset.splits
-        }
-        return {
-            "path": str(dataset.path),
-            "dtype": dataset.dtype.name,
-            "tokens": sum(size["tokens"] for size in sizes.values()),
-            "splits": sizes,
-        }
-    files = len(manifest["inputs"])
-    documents, tokens, buckets, longest = (
-        np.zeros(files, np.int64),
-        np.zeros(files, np.int64),
-        np.zeros(64, np.int64),
-        0,
-    )
+    path = {"path": str(dataset.location)}
+    if dataset.manifest is None:
+        return path | _sizes(dataset)
+    return path | summarize(dataset.manifest) | {"options": dataset.manifest["options"]} | _from_index(dataset)
+
+
+def _sizes(dataset: Dataset) -> dict[str, Any]:
+    splits = [dataset.split(name) for name in dataset.splits]
+    return {
+        "dtype": dataset.dtype.name,
+        "tokens": sum(len(split.tokens) for split in splits),
+        "splits": {split.name: {"shards": len(split.shards), "tokens": len(split.tokens)} for split in splits},
+    }
+
+
+def _from_index(dataset: Dataset) -> dict[str, Any]:
+    documents = np.zeros(len(dataset.sources), np.int64)  # of each source
+    tokens = np.zeros(len(dataset.sources), np.int64)
+    buckets = np.zeros(_BUCKETS, np.int64)
+    longest = 0
     for split in map(dataset.split, dataset.splits):
         for index in map(split.index.file, range(len(split.shards))):
             lengths = index["end"] - index["start"]
             np.add.at(documents, index["file"], 1)
             np.add.at(tokens, index["file"], lengths)
-            buckets += np.bincount(np.frexp(lengths)[1] - 1, minlength=64)
+            _, bit_lengths = np.frexp(lengths)
+            buckets += np.bincount(bit_lengths - 1, minlength=_BUCKETS)
             longest = max(longest, int(lengths.max()))
     used = np.flatnonzero(buckets)
+    histogram = [
+        {"from": 1 << n, "to": (2 << n) - 1, "documents": int(buckets[n])} for n in range(used[0], used[-1] + 1)
+    ]
+    sources = zip(dataset.sources, documents.tolist(), tokens.tolist())
     return {
-        "path": str(dataset.path),
-        **summarize(manifest),
-        "options": manifest["options"],
-        "sources": [
-            {"name": name, "documents": count, "tokens": size}
-            for name, count, size in zip(dataset.sources, documents.tolist(), tokens.tolist())
-        ],
-        "lengths": {
-            "mean": float(tokens.sum() / documents.sum()),
-            "longest": longest,
-            "histogram": [
-                {"from": 1 << n, "to": (2 << n) - 1, "documents": int(buckets[n])} for n in range(used[0], used[-1] + 1)
-            ],
-        },
+        "sources": [{"name": name, "documents": count, "tokens": size} for name, count, size in sources],
+        "lengths": {"mean": float(tokens.sum() / documents.sum()), "longest": longest, "histogram": histogram},
     }

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from lmshard.encode.documents import Encoded, Encoder
-from lmshard.encode.encoders import new_encoder
 from lmshard.encode.engine import AuditedEngine
+from lmshard.encode.kinds import new_encoder, settings_of
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.jobs.tokenize.plan import encoding_of, reading_of
+from lmshard.format.recipe import tokenize_recipe
+from lmshard.jobs.tokenize.plan import reading_of
 from lmshard.read.dataset import Dataset, Document
 from lmshard.sources.batches import Reading
 from lmshard.sources.find import find_again
@@ -22,10 +23,10 @@ from lmshard.sources.records import Records
 
 def compare_with_source(dataset: Dataset, count: int, seed: int) -> tuple[int, list[str]]:
     """How many documents were compared, and what differed."""
-    options = dataset.require_manifest("verify")["options"]
-    recipe, templates = options.get("tokenize", options), dataset.path / layout.CHAT_TEMPLATES
-    encoding = encoding_of(recipe, json.loads(templates.read_bytes()) if templates.exists() else {})
-    encoder = new_encoder((dataset.path / layout.TOKENIZER).read_text(encoding="utf-8"), encoding, fast=False)
+    recipe = tokenize_recipe(dataset.require_manifest("verify")["options"])
+    templates = dataset.location / layout.CHAT_TEMPLATES
+    settings = settings_of(recipe, json.loads(templates.read()) if templates.exists() else {})
+    encoder = new_encoder((dataset.location / layout.TOKENIZER).read().decode(), settings, fast=False)
     train, val = dataset.documents("train"), dataset.documents("val")
     total = len(train) + len(val)
     by_source: dict[str, list[Document]] = defaultdict(list)

@@ -10,14 +10,15 @@ import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format.layout import Array
+from lmshard.read.cursor import Position, advance
 from lmshard.read.dataset import Dataset
-from lmshard.read.fields import Batcher
-from lmshard.read.mixture import Mixture
+from lmshard.read.fields import Batch, Batcher, Picks
+from lmshard.read.options import Data, SampleOptions
 from lmshard.read.ranks import resolve_rank
-from lmshard.read.samples import Windows
-from lmshard.read.sequence import Cursor, SampleSequence, advance
-from lmshard.read.state import Position, check_state, load_state
-from lmshard.read.steps import steps_from
+from lmshard.read.samples import Samples
+from lmshard.read.sequence import SampleSequence
+from lmshard.read.state import SavedState, read_state, restore_position
+from lmshard.read.steps import Shape, steps_from
 
 
 class StepQuery(NamedTuple):
@@ -34,6 +35,18 @@ class StepQuery(NamedTuple):
     max_samples: int | None
     isolate_documents: bool | None
     state: str | None
+
+    def options_for(self, data: Data) -> SampleOptions:
+        return SampleOptions(
+            data,
+            self.seq_len,
+            seed=self.seed,
+            split=self.split,
+            epochs=self.epochs,
+            shuffle=self.shuffle,
+            max_samples=self.max_samples,
+            isolate_documents=self.isolate_documents,
+        )
 
 
 def show_document(dataset: Dataset, split: str, number: int) -> dict[str, Any]:
@@ -56,85 +69,77 @@ def show_document(dataset: Dataset, split: str, number: int) -> dict[str, Any]:
 
 def show_steps(paths: Sequence[str], query: StepQuery) -> dict[str, Any]:
     rank, world_size = resolve_rank(query.rank, query.world_size)
-    sequence, position = _from_state(paths, query) if query.state else _from_start(paths, query)
-    length = sequence.row_length(query.seq_len)
-    cursor = advance(position.cursor, query.step * world_size * query.batch_size, length, sequence.seq_len)
-    steps = steps_from(sequence, position._replace(cursor=cursor), rank, world_size, query.batch_size, length)
-    batcher, shown = Batcher(sequence.sources, ("input_ids", "targets")), []
+    if query.state:
+        state = _read_state_file(query.state)
+        as_saved = query._replace(seq_len=state.seq_len, seed=state.seed, split=state.split, shuffle=state.shuffle)
+        sequence = SampleSequence(as_saved.options_for(_sources_of(state, query.state, paths)))
+        position = restore_position(sequence, state)
+    else:
+        sequence = SampleSequence(query.options_for(paths[0]))
+        position = Position.start(sequence.weights)
+    shape = Shape(query.batch_size, sequence.row_length(query.seq_len))
+    cursor = advance(position.cursor, query.step * world_size * shape.batch_size, shape.length, sequence.seq_len)
+    steps = steps_from(sequence, position._replace(cursor=cursor), rank, world_size, shape)
+    batcher = Batcher(sequence.sources, ("input_ids", "targets"))
+    shown = []
     for step, (picks, _) in enumerate(itertools.islice(steps, query.steps), query.step):
-        batch, rows = batcher(picks), []
-        for at, (source, sample, offset) in enumerate(zip(*(column.tolist() for column in picks[:3]))):
-            row = {"sample_id": sample, **{field: values[at].tolist() for field, values in batch.items()}}
-            if sample >= 0:
-                windows = sequence.sources[source]
-                pieces = list(_pieces(windows, sample, offset, length, batch["input_ids"][at]))
-                row |= {"dataset": str(windows.dataset.path), "offset": offset, "pieces": pieces}
-            rows.append(row)
-        shown.append({"step": step, "rows": rows})
+        shown.append({"step": step, "rows": list(_rows(sequence, picks, batcher(picks)))})
     if not shown:
         raise LmshardError(f"The run ends before step {query.step}. Check --step, --epochs and --max-samples.")
-    return {"rank": rank, "world_size": world_size, "seq_len": length, "steps": shown}
+    return {"rank": rank, "world_size": world_size, "seq_len": shape.length, "steps": shown}
 
 
-def _from_start(paths: Sequence[str], query: StepQuery) -> tuple[SampleSequence, Position]:
-    if len(paths) != 1:
-        raise LmshardError("Name one dataset. For a mixture, pass a saved loader state with --state.")
-    sequence = SampleSequence(
-        paths[0],
-        query.seq_len,
-        query.seed,
-        query.split,
-        query.epochs,
-        query.shuffle,
-        query.max_samples,
-        query.isolate_documents,
-    )
-    return sequence, Position(Cursor(), Mixture.fresh(sequence.weights))
-
-
-def _from_state(paths: Sequence[str], query: StepQuery) -> tuple[SampleSequence, Position]:
-    """A mixture's state knows where its sources were. A dataset that is named stands in for the one it equals."""
+def _read_state_file(path: str) -> SavedState:
     try:
-        state = json.loads(Path(query.state or "").read_bytes())
+        stored = json.loads(Path(path).read_bytes())
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", "it is not JSON")
         raise LmshardError(
-            f"Cannot read {query.state} ({cause}). Save it with json.dump(loader.state_dict(), file)."
+            f"Cannot read {path} ({cause}). Save it with json.dump(loader.state_dict(), file)."
         ) from None
-    check_state(state)
-    named = {dataset.fingerprint: str(dataset.path) for dataset in map(Dataset, paths)}
-    if stranger := next((path for fingerprint, path in named.items() if fingerprint not in state["datasets"]), None):
-        raise LmshardError(f"{query.state} was not saved on {stranger}. Name the dataset that it was saved on.")
-    if not named and not state["paths"]:
+    return read_state(stored)
+
+
+def _sources_of(state: SavedState, state_path: str, paths: Sequence[str]) -> dict[str, float]:
+    """A mixture's state knows where its sources were. A dataset that is named stands in for the one it equals."""
+    named = {dataset.fingerprint: str(dataset.location) for dataset in map(Dataset, paths)}
+    for fingerprint, path in named.items():
+        if fingerprint not in state.datasets:
+            raise LmshardError(f"{state_path} was not saved on {path}. Name the dataset that it was saved on.")
+    if not named and not state.paths:
         raise LmshardError("Name the dataset that the state was saved on.")
-    places = [named.get(fingerprint) or state["paths"][at] for at, fingerprint in enumerate(state["datasets"])]
-    data = dict(zip(places, state["initial_weights"]))
-    sequence = SampleSequence(
-        data,
-        state["seq_len"],
-        state["seed"],
-        state["split"],
-        query.epochs,
-        state["shuffle"],
-        query.max_samples,
-        query.isolate_documents,
-    )
-    return sequence, load_state(sequence, state)
+    places = [named.get(fingerprint) or state.paths[at] for at, fingerprint in enumerate(state.datasets)]
+    return dict(zip(places, state.initial_weights))
 
 
-def _pieces(windows: Windows, sample: int, offset: int, length: int, ids: Array) -> Iterator[dict[str, Any]]:
-    dataset, split = windows.dataset, windows.split
+def _rows(sequence: SampleSequence, picks: Picks, batch: Batch) -> Iterator[dict[str, Any]]:
+    picked = zip(picks.sources.tolist(), picks.samples.tolist(), picks.offsets.tolist())
+    for at, (source, sample, offset) in enumerate(picked):
+        row = {"sample_id": sample, **{field: values[at].tolist() for field, values in batch.items()}}
+        if sample >= 0:
+            samples = sequence.sources[source]
+            pieces = list(_pieces(samples, sample, offset, batch["input_ids"][at]))
+            row |= {"dataset": str(samples.dataset.location), "offset": offset, "pieces": pieces}
+        yield row
+
+
+def _pieces(samples: Samples, sample: int, offset: int, ids: Array) -> Iterator[dict[str, Any]]:
+    dataset, split = samples.dataset, samples.split
     if dataset.manifest is None:
         return
-    start, stop = (int(edge[0]) for edge in windows.extents(np.array([sample]), offset, length))
+    starts, stops = samples.extents(np.array([sample]), offset, len(ids))
+    start, stop = int(starts[0]), int(stops[0])
     for base, entries in split.overlapping(start, stop):
         for entry in entries:
-            first, last = max(start, base + int(entry["start"])), min(stop, base + int(entry["end"]))
+            entry_start = base + int(entry["start"])
+            first = max(start, entry_start)
+            last = min(stop, base + int(entry["end"]))
+            packed_offset = int(entry["offset"]) if dataset.packing else 0
             mask = np.ones(last - first, bool) if split.mask is None else split.mask[first:last]
             yield {
                 "source": dataset.sources[entry["file"]],
                 "row": int(entry["row"]),
-                "offset": first - base - int(entry["start"]) + (int(entry["offset"]) if dataset.seq_len else 0),
+                "offset": packed_offset + first - entry_start,
                 "start": first - start,
                 "end": last - start,
                 **_decoded(dataset, ids[first - start : last - start], mask),

@@ -1,9 +1,7 @@
 """How a run stands, from its files."""
 
-import os
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,34 +11,38 @@ from lmshard.examine.overview import summarize
 from lmshard.format import layout
 from lmshard.format.manifest import read_manifest
 from lmshard.runner.executors.slurm import failed_tasks, live_jobs
-from lmshard.runner.lock import is_locked
-from lmshard.runner.stages import read_status
-from lmshard.runner.task import DONE, RUNNING, Progress, Receipt, running
-from lmshard.runner.workspace import read_job
+from lmshard.runner.stages import StageStatus
+from lmshard.runner.task import RUNNING, Receipt, TaskProgress, receipts_folder, running
+from lmshard.runner.workspace import read_record
+from lmshard.storage import Location, locate
 
 _SIGN_OF_LIFE_SECONDS = 120
 
 
 def status(path: str) -> dict[str, Any]:
-    out = Path(os.path.abspath(os.path.expanduser(path)))
-    job = read_job(out)
+    out = locate(path)
+    record = read_record(out / layout.WORK)  # first, since the run may end while we look
     if (out / layout.MANIFEST).exists():
         return {"path": str(out), "state": "done", **summarize(read_manifest(out))}
-    if job is None:
+    if record is None:
         raise LmshardError(f"No lmshard run has begun in {out}. Name the folder that was given to -o.")
-    folder = out / layout.WORK / job.run
-    stage, jobs = read_status(folder), live_jobs(folder)
+    folder = out / layout.WORK / record.run
+    stage = StageStatus.read(folder)
+    jobs = live_jobs(folder)
     # Where Slurm cannot be asked, a task that has reported lately shows that the run is alive.
-    alive = is_locked(out) or bool(jobs) or (jobs is None and _changed_lately(folder / RUNNING))
-    receipts = _receipts(folder / DONE / stage.stage, stage.keys)
+    alive = out.is_locked() or bool(jobs) or (jobs is None and _reported_lately(folder / RUNNING))
+    receipts = _receipts(receipts_folder(folder, stage.stage), stage.keys)
     active = {key: progress for key, progress in running(folder, stage.stage).items() if alive and key not in receipts}
-    counted: list[Receipt | Progress] = [*receipts.values(), *active.values()]
-    weight, tokens = sum(item.weight for item in counted), sum(item.tokens for item in counted)
-    seconds, done = max(1e-3, time.time() - stage.began), stage.tasks - len(stage.keys) + len(receipts)
+    counted: list[Receipt | TaskProgress] = [*receipts.values(), *active.values()]
+    weight = sum(item.weight for item in counted)
+    tokens = sum(item.tokens for item in counted)
+    seconds = max(1e-3, time.time() - stage.began)
+    done = stage.tasks - len(stage.keys) + len(receipts)
+    state = "failed" if stage.error else "stopped"
     return {
         "path": str(out),
-        "state": "running" if alive else "failed" if stage.error else "stopped",
-        "command": job.options.get("command"),
+        "state": "running" if alive else state,
+        "command": record.options.get("command"),
         "stage": stage.stage,
         "tasks": stage.tasks,
         "done": done,
@@ -55,13 +57,14 @@ def status(path: str) -> dict[str, Any]:
     }
 
 
-def _receipts(folder: Path, keys: list[str]) -> dict[str, Receipt]:
+def _receipts(folder: Location, keys: list[str]) -> dict[str, Receipt]:
     found = {}
     with suppress(OSError):  # the run may end while we look
-        for key in set(os.listdir(folder)).intersection(keys):
-            found[key] = msgspec.json.decode((folder / key).read_bytes(), type=Receipt)
+        for key in set(folder.names()).intersection(keys):
+            found[key] = msgspec.json.decode((folder / key).read(), type=Receipt)
     return found
 
 
-def _changed_lately(folder: Path) -> bool:
-    return folder.is_dir() and time.time() - folder.stat().st_mtime < _SIGN_OF_LIFE_SECONDS
+def _reported_lately(folder: Location) -> bool:
+    reports = filter(None, ((folder / name).info() for name in folder.names()))
+    return any(time.time() - report.modified < _SIGN_OF_LIFE_SECONDS for report in reports)

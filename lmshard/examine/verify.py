@@ -1,9 +1,7 @@
 """Check a dataset's files against its manifest, and against each other."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,28 +9,32 @@ import numpy as np
 from lmshard.errors import LmshardError
 from lmshard.examine.retokenize import compare_with_source
 from lmshard.format import layout
+from lmshard.format.arrays import map_array
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, ShardEntry, manifest_checksum, read_manifest
-from lmshard.format.mapping import map_array
+from lmshard.format.manifest import Manifest, ShardEntry, manifest_checksum, read_stored_manifest, upgrade_manifest
 from lmshard.format.writing import checksum
+from lmshard.observer import Observer
+from lmshard.options.commands import VerifyOptions
 from lmshard.read.dataset import Dataset
 from lmshard.runner.executors.cpus import usable_cpus
+from lmshard.storage import Location, locate
 
 
-def verify(path: str, against_source: int = 0, seed: int = 0, workers: int | None = None) -> dict[str, Any]:
+def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
     """Each problem names its file."""
-    root = Path(os.path.abspath(os.path.expanduser(path)))
-    # Not Dataset(root), which stops at the first missing file.
-    manifest = read_manifest(root) if (root / layout.MANIFEST).exists() else Dataset(root).require_manifest("verify")
-    compared = 0
-    if manifest_checksum(manifest) != manifest["checksum"]:
-        problems = [f"{root / layout.MANIFEST} does not match its own checksum"]
+    root = locate(options.dataset)
+    if not (root / layout.MANIFEST).exists():
+        Dataset(options.dataset).require_manifest("verify")  # says what is there instead
+    # Not opened as a Dataset, which stops at the first missing file.
+    stored = read_stored_manifest(root)
+    manifest = upgrade_manifest(root, stored)
+    if manifest_checksum(stored) == manifest["checksum"]:
+        problems = [*_check_listing(root, manifest), *_check_shards(root, manifest, options.workers, observer)]
     else:
-        with ThreadPoolExecutor(workers or usable_cpus()) as pool:  # hashing and numpy release the interpreter's lock
-            by_shard = pool.map(lambda shard: list(_check_shard(root, manifest, shard)), manifest["shards"])
-            problems = [*_check_listing(root, manifest), *(problem for found in by_shard for problem in found)]
-    if against_source and not problems:
-        compared, problems = compare_with_source(Dataset(root), against_source, seed)
+        problems = [f"{root / layout.MANIFEST} does not match its own checksum"]
+    compared = 0
+    if options.against_source and not problems:
+        compared, problems = compare_with_source(Dataset(options.dataset), options.against_source, options.seed)
     return {
         "path": str(root),
         "ok": not problems,
@@ -42,79 +44,89 @@ def verify(path: str, against_source: int = 0, seed: int = 0, workers: int | Non
     }
 
 
-def _check_file(path: Path, expected: str) -> Iterator[str]:
+def _check_file(file: Location, expected: str) -> Iterator[str]:
     try:
-        if checksum(path) != expected:
-            yield f"{path} does not match its checksum"
+        if checksum(file) != expected:
+            yield f"{file} does not match its checksum"
+    except FileNotFoundError:
+        yield f"{file} is missing"
     except OSError as error:
-        yield (
-            f"{path} is missing"
-            if isinstance(error, FileNotFoundError)
-            else f"{path} cannot be read ({error.strerror})"
-        )
+        yield f"{file} cannot be read ({error.strerror})"
 
 
-def _check_listing(root: Path, manifest: Manifest) -> Iterator[str]:
-    shards, accounting, packing = manifest["shards"], manifest["accounting"], manifest["packing"]
+def _check_listing(root: Location, manifest: Manifest) -> Iterator[str]:
     for name, expected in manifest["files"].items():
         yield from _check_file(root / name, expected)
-    for folder in shards[0]["checksums"]:
-        listed = {root / layout.shard_file(folder, shard["number"], shard["tokens"]) for shard in shards}
-        present = (root / folder).iterdir() if (root / folder).is_dir() else ()
-        yield from (f"{path} is extra: the manifest does not list it" for path in sorted(present) if path not in listed)
-    tokens = sum(shard["tokens"] - shard["padding"] for shard in shards)
-    balances = [accounting["records"] - accounting["documents"] - sum(accounting["skipped"].values())]
-    if packing:
-        balances += [
-            packing["packed_tokens"] - tokens,
-            packing["input_tokens"] - tokens - packing["cut_tokens"] - packing["dropped_tokens"],
-        ]
-    else:
-        balances += [
-            accounting["tokens"] - tokens,
-            accounting["documents"] - sum(shard["documents"] for shard in shards),
-        ]
-    if any(balances):
+    for folder in layout.shard_folders(manifest["kind"]):
+        listed = {layout.shard_file(folder, shard["number"], shard["tokens"]) for shard in manifest["shards"]}
+        for name in sorted((root / folder).names()):
+            if f"{folder}/{name}" not in listed:
+                yield f"{root / folder / name} is extra: the manifest does not list it"
+    if not _accounting_holds(manifest):
         yield f"{root / layout.MANIFEST} has accounting that does not add up"
 
 
-def _check_shard(root: Path, manifest: Manifest, shard: ShardEntry) -> Iterator[str]:
-    paths = {
+def _accounting_holds(manifest: Manifest) -> bool:
+    shards, accounting, packing = manifest["shards"], manifest["accounting"], manifest["packing"]
+    tokens = sum(shard["tokens"] - shard["padding"] for shard in shards)
+    if accounting["records"] != accounting["documents"] + sum(accounting["skipped"].values()):
+        return False
+    if packing:
+        lost = packing["cut_tokens"] + packing["dropped_tokens"]
+        return packing["packed_tokens"] == tokens == packing["input_tokens"] - lost
+    return accounting["tokens"] == tokens and accounting["documents"] == sum(shard["documents"] for shard in shards)
+
+
+def _check_shards(root: Location, manifest: Manifest, workers: int | None, observer: Observer) -> Iterator[str]:
+    shards = manifest["shards"]
+    pool = ThreadPoolExecutor(workers or usable_cpus())  # hashing and numpy release the interpreter's lock
+    try:
+        with observer.stage("verify", len(shards), sum(shard["tokens"] for shard in shards)) as add_tokens:
+            for shard, problems in zip(shards, pool.map(lambda shard: _check_shard(root, manifest, shard), shards)):
+                yield from problems
+                add_tokens(shard["tokens"])
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _check_shard(root: Location, manifest: Manifest, shard: ShardEntry) -> list[str]:
+    files = {
         folder: root / layout.shard_file(folder, shard["number"], shard["tokens"]) for folder in shard["checksums"]
     }
-    if damaged := [
-        problem for folder, path in paths.items() for problem in _check_file(path, shard["checksums"][folder])
-    ]:
-        yield from damaged
-        return
-    packing = manifest["packing"]
+    damage = [problem for folder, file in files.items() for problem in _check_file(file, shard["checksums"][folder])]
     try:
-        tokens = map_array(paths[layout.SHARDS], np.dtype(manifest["dtype"]), shard["tokens"])
-        index = map_array(paths[layout.INDEX], layout.index_dtype(manifest["kind"], bool(packing)), shard["documents"])
-        mask = map_array(paths[layout.MASKS], np.dtype(bool), shard["tokens"]) if layout.MASKS in paths else None
+        return damage or list(_check_contents(files, manifest, shard))
     except LmshardError as error:
-        yield str(error)
-        return
-    if (largest := tokens.max()) >= manifest["tokenizer"]["vocab_size"]:
-        yield f"{paths[layout.SHARDS]} holds the id {largest}, which is outside the vocabulary"
-    if mask is not None and np.count_nonzero(mask) != shard["trained"]:
-        yield f"{paths[layout.MASKS]} does not mark the {shard['trained']} tokens that the manifest counts"
+        return [str(error)]
+
+
+def _check_contents(files: dict[str, Location], manifest: Manifest, shard: ShardEntry) -> Iterator[str]:
+    packing, tokenizer = manifest["packing"], manifest["tokenizer"]
+    tokens = map_array(files[layout.SHARDS], np.dtype(manifest["dtype"]), shard["tokens"])
+    index = map_array(files[layout.INDEX], layout.index_dtype(manifest["kind"], bool(packing)), shard["documents"])
+    if (largest := tokens.max()) >= tokenizer["vocab_size"]:
+        yield f"{files[layout.SHARDS]} holds the id {largest}, which is outside the vocabulary"
+    if layout.MASKS in files:
+        mask = map_array(files[layout.MASKS], np.dtype(bool), shard["tokens"])
+        if np.count_nonzero(mask) != shard["trained"]:
+            yield f"{files[layout.MASKS]} does not mark the {shard['trained']} tokens that the manifest counts"
     if not _boundaries_hold(index, shard, packing["seq_len"] if packing else None, len(manifest["inputs"])):
-        yield f"{paths[layout.INDEX]} has boundaries or sources that do not fit its shard"
+        yield f"{files[layout.INDEX]} has boundaries or sources that do not fit its shard"
     elif not packing:
-        for role, places in (("bos_id", index["start"]), ("eos_id", index["end"] - 1)):
-            token = dict(manifest["tokenizer"])[role]
+        framing = [("BOS", tokenizer["bos_id"], index["start"]), ("EOS", tokenizer["eos_id"], index["end"] - 1)]
+        for role, token, places in framing:
             if token is not None and (tokens[places] != token).any():
-                yield f"{paths[layout.SHARDS]} has a document without its {role[:3].upper()}"
+                yield f"{files[layout.SHARDS]} has a document without its {role}"
 
 
 def _boundaries_hold(index: Array, shard: ShardEntry, seq_len: int | None, files: int) -> bool:
     starts, ends = index["start"], index["end"]
-    follows = starts == np.append(0, ends[:-1])
+    ends_before = np.append(0, ends[:-1])
+    in_place = starts == ends_before
     if seq_len:
-        follows |= (starts % seq_len == 0) & (starts > np.append(0, ends[:-1]))
-        follows &= starts // seq_len == (ends - 1) // seq_len
-    sound = follows & (starts < ends) & (index["file"] >= 0) & (index["file"] < files) & (index["row"] >= 1)
-    return bool(
-        sound.all() and ends[-1] <= shard["tokens"] and (ends - starts).sum() == shard["tokens"] - shard["padding"]
-    )
+        follows_padding = (starts % seq_len == 0) & (starts > ends_before)
+        within_one_row = starts // seq_len == (ends - 1) // seq_len
+        in_place = (in_place | follows_padding) & within_one_row
+    has_source = (index["file"] >= 0) & (index["file"] < files) & (index["row"] >= 1)
+    covers_shard = ends[-1] <= shard["tokens"] and (ends - starts).sum() == shard["tokens"] - shard["padding"]
+    return bool((in_place & has_source & (starts < ends)).all() and covers_shard)

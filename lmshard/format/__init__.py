@@ -1,1 +1,1 @@
-"""What is on disk: names, manifest, array files and atomic writes."""
+"""What a dataset's files are called and what they hold, in every version that was ever released."""

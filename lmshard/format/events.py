@@ -1,5 +1,6 @@
 """What can happen to a record, other than becoming a document unchanged. Manifests count these reasons."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 # The record became a document, and is counted here too.
@@ -29,3 +30,7 @@ class BadRecord(Exception):
 
 def is_bad(reason: str) -> bool:
     return reason not in NOTES and reason not in HARMLESS
+
+
+def count_bad(skipped: Mapping[str, int]) -> int:
+    return sum(count for reason, count in skipped.items() if is_bad(reason))

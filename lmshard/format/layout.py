@@ -1,12 +1,13 @@
 """The names of a dataset's files, and the columns of its index."""
 
 import re
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+KindName = Literal["text", "chat", "choice"]
 
 MANIFEST = "manifest.json"
 SHARDS, INDEX, MASKS = "shards", "index", "masks"
@@ -17,6 +18,20 @@ WORK = "lmshard-work"
 
 SHARD_NAME = re.compile(r"_i_(\d+)_t_(\d+)\.npy$")
 _STEMS = {SHARDS: "shard", INDEX: "index", MASKS: "mask"}
+
+
+class _StoredKind(NamedTuple):
+    """What is stored for one kind of record. encode/kinds.py says how each is read and encoded."""
+
+    has_masks: bool
+    columns: tuple[str, ...]  # of the index, beyond those of every kind
+
+
+_KINDS: dict[KindName, _StoredKind] = {
+    "text": _StoredKind(has_masks=False, columns=()),
+    "chat": _StoredKind(has_masks=True, columns=("first_trained",)),
+    "choice": _StoredKind(has_masks=True, columns=("first_trained", "choices", "subject")),
+}
 
 
 def shard_file(folder: str, number: int, tokens: int) -> str:
@@ -37,17 +52,23 @@ def token_dtype(vocab_size: int) -> str:
     return "uint16" if vocab_size <= 1 << 16 else "uint32"
 
 
-def has_masks(kind: str) -> bool:
-    return kind != "text"
+def has_masks(kind: KindName) -> bool:
+    return _KINDS[kind].has_masks
 
 
-def index_dtype(kind: str, packed: bool = False) -> np.dtype[np.void]:
-    """One entry a document (or packed piece). All columns are int64, so numpy can search one without a copy."""
-    columns = ["start", "end", "file", "row"]
-    if packed:
-        columns.append("offset")
-    elif has_masks(kind):
-        columns.append("first_trained")
-        if kind == "choice":
-            columns += ["choices", "subject"]
-    return np.dtype([(name, "<i8") for name in columns])
+def shard_folders(kind: KindName) -> tuple[str, ...]:
+    """The folders in which each shard has a file."""
+    return (SHARDS, INDEX, MASKS) if has_masks(kind) else (SHARDS, INDEX)
+
+
+def index_dtype(kind: KindName, packed: bool = False) -> np.dtype[np.void]:
+    """One entry for each document, or for each piece of a packed dataset."""
+    return PACKED_INDEX if packed else _index_with(*_KINDS[kind].columns)
+
+
+def _index_with(*columns: str) -> np.dtype[np.void]:
+    # All columns are int64, so that numpy can search one without a copy.
+    return np.dtype([(name, "<i8") for name in ("start", "end", "file", "row", *columns)])
+
+
+PACKED_INDEX = _index_with("offset")

@@ -1,15 +1,18 @@
 """manifest.json: what a finished dataset holds. docs/format.md describes each key."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from lmshard.errors import LmshardError
-from lmshard.format.layout import MANIFEST
+from lmshard.format.layout import MANIFEST, KindName
+from lmshard.storage import Location
 
 FORMAT_VERSION = 1
+# The keys that not every release wrote, each with the value that describes a dataset from before it.
+ADDED_KEYS: dict[str, Any] = {}
 
 
 class ShardEntry(TypedDict):
@@ -35,6 +38,11 @@ class TokenizerEntry(TypedDict):
     pad_id: int | None
     bos_id: int | None  # put before each document
     eos_id: int | None  # put after each document
+
+
+class EngineEntry(TypedDict):
+    name: str
+    fallback: str | None  # why the fast engine was not used, though it was asked for
 
 
 class Accounting(TypedDict):
@@ -71,11 +79,11 @@ class Choice(TypedDict):
 class Contents(TypedDict):
     """What a job knows of its dataset before the shards are written."""
 
-    kind: str
+    kind: KindName
     dtype: str
-    options: dict[str, Any]
+    options: dict[str, Any]  # a stored recipe
     tokenizer: TokenizerEntry
-    engine: dict[str, str | None]
+    engine: EngineEntry
     inputs: list[InputEntry]
     accounting: Accounting
     packing: Packing | None
@@ -99,26 +107,55 @@ def fingerprint(value: Any) -> str:
 
 def shards_fingerprint(shards: list[ShardEntry]) -> str:
     """Identifies the training data. The index is left out: it also says which files the documents came from."""
-    return fingerprint([[s["number"], s["documents"], *map(s["checksums"].get, ("shards", "masks"))] for s in shards])
+    return fingerprint(
+        [[s["number"], s["documents"], s["checksums"].get("shards"), s["checksums"].get("masks")] for s in shards]
+    )
 
 
-def read_manifest(root: Path) -> Manifest:
-    path = root / MANIFEST
+def manifest_checksum(stored: Mapping[str, Any]) -> str:
+    return fingerprint({key: value for key, value in stored.items() if key != "checksum"})
+
+
+def read_manifest(root: Location) -> Manifest:
+    return upgrade_manifest(root, read_stored_manifest(root))
+
+
+def read_stored_manifest(root: Location) -> dict[str, Any]:
+    """The manifest as its release wrote it, which is what its checksum is of."""
     try:
-        found = json.loads(path.read_bytes())
+        stored = json.loads((root / MANIFEST).read())
     except ValueError as error:
-        raise LmshardError(f"{path} is damaged ({error}). Restore it, or build the dataset again.") from None
-    if not isinstance(found, dict) or found.get("format") != "lmshard":
-        raise LmshardError(f"{path} is not an lmshard manifest. Name another folder.")
-    version = found.get("format_version")
-    if version != FORMAT_VERSION:
+        raise _damaged(root, str(error)) from None
+    if not isinstance(stored, dict) or stored.get("format") != "lmshard":
+        raise LmshardError(f"{root / MANIFEST} is not an lmshard manifest. Name another folder.")
+    return stored
+
+
+def upgrade_manifest(root: Location, stored: dict[str, Any]) -> Manifest:
+    """The manifest of any earlier release, with the keys of this one."""
+    version = stored.get("format_version")
+    if version not in range(1, FORMAT_VERSION + 1):
         raise LmshardError(
-            f"{root} has format version {version}, and this lmshard reads version {FORMAT_VERSION}. Upgrade lmshard."
+            f"{root} has format version {version}, and this lmshard reads up to version {FORMAT_VERSION}. "
+            "Upgrade lmshard."
         )
-    if missing := sorted(Manifest.__required_keys__ - found.keys()):
-        raise LmshardError(f"{path} is damaged (it lacks {missing[0]!r}). Restore it, or build the dataset again.")
-    return cast(Manifest, found)
+    manifest = stored | {key: copy.deepcopy(value) for key, value in ADDED_KEYS.items() if key not in stored}
+    if lacking := sorted(Manifest.__required_keys__ - manifest.keys()):
+        raise _damaged(root, f"it lacks {lacking[0]!r}")
+    return cast(Manifest, manifest)
 
 
-def manifest_checksum(manifest: Mapping[str, Any]) -> str:
-    return fingerprint({key: value for key, value in manifest.items() if key != "checksum"})
+def manifest_text(stored: Mapping[str, Any]) -> str:
+    """JSON with one line for each key, input and shard."""
+    lines = []
+    for key, value in stored.items():
+        if isinstance(value, list):
+            items = ",\n  ".join(map(json.dumps, value))
+            lines.append(f" {json.dumps(key)}: [\n  {items}\n ]")
+        else:
+            lines.append(f" {json.dumps(key)}: {json.dumps(value)}")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _damaged(root: Location, cause: str) -> LmshardError:
+    return LmshardError(f"{root / MANIFEST} is damaged ({cause}). Restore it, or build the dataset again.")

@@ -1,18 +1,22 @@
 """The Slurm job that takes a detached driver's place. It finds no input and resolves no tokenizer again."""
 
-from pathlib import Path
-
 import msgspec
 
-from lmshard.jobs.pack.job import PackPlan, run_pack_plan
-from lmshard.jobs.tokenize.job import run_plan
-from lmshard.jobs.tokenize.plan import Plan
-from lmshard.runner.driver import Handover, Outcome
-from lmshard.runner.observer import Observer
+from lmshard.errors import LmshardError
+from lmshard.format.recipe import PackRecipe
+from lmshard.jobs.pack.job import PackPlan, build_packed
+from lmshard.jobs.run import Handover, Outcome, run_plan
+from lmshard.jobs.tokenize.job import build_dataset
+from lmshard.jobs.tokenize.plan import TokenizePlan
+from lmshard.observer import Observer
+from lmshard.storage import Location
 
 
-def carry_on(path: Path, observer: Observer) -> Outcome:
-    handover = msgspec.json.decode(path.read_bytes(), type=Handover)
-    if handover.command == "pack":
-        return run_pack_plan(msgspec.json.decode(handover.plan, type=PackPlan), handover.run, observer, successor=True)
-    return run_plan(msgspec.json.decode(handover.plan, type=Plan), handover.run, observer, successor=True)
+def carry_on(file: Location, observer: Observer) -> Outcome:
+    try:
+        handover = msgspec.json.decode(file.read(), type=Handover)
+    except msgspec.DecodeError:
+        raise LmshardError("Another lmshard began this detached run. Run its command again, to resume.") from None
+    if handover.command == PackRecipe.command:
+        return run_plan(msgspec.json.decode(handover.plan, type=PackPlan), build_packed, observer, successor=True)
+    return run_plan(msgspec.json.decode(handover.plan, type=TokenizePlan), build_dataset, observer, successor=True)

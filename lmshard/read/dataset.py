@@ -1,8 +1,7 @@
 """A finished dataset: its splits, tokens and documents."""
 
 import operator
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +12,11 @@ import numpy as np
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, read_manifest
-from lmshard.read.listing import Shard, bare_shards, listed_shards
+from lmshard.format.manifest import Manifest, Packing
+from lmshard.read.listing import open_shards
+from lmshard.read.split import SPLITS, Split
 from lmshard.read.stream import Stream
-
-PathLike = str | os.PathLike[str]
-SPLITS = ("train", "val")
+from lmshard.storage import PathLike, locate
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,52 +26,6 @@ class Document:
     source: str
     row: int  # from 1; the line number in JSON Lines
     offset: int = 0  # where this piece of a packed dataset begins in its document
-
-
-class Split:
-    """The shards of one split as streams of tokens, mask bits and index entries."""
-
-    def __init__(self, root: Path, shards: list[Shard], dtype: np.dtype[Any], manifest: Manifest | None) -> None:
-        def beside(folder: str) -> Callable[[int], Path]:
-            return lambda at: root / layout.shard_file(folder, shards[at].number, shards[at].tokens)
-
-        counts = [shard.tokens for shard in shards]
-        self.root, self.shards = root, shards
-        self.tokens = Stream(lambda at: Path(shards[at].path), counts, dtype)
-        self.real_tokens = len(self.tokens) - sum(shard.padding for shard in shards)
-        self.mask: Stream | None = None
-        self._index: Stream | None = None
-        if manifest:
-            columns = layout.index_dtype(manifest["kind"], packed=manifest["packing"] is not None)
-            self._index = Stream(beside(layout.INDEX), [shard.documents for shard in shards], columns)
-            if layout.has_masks(manifest["kind"]):
-                self.mask = Stream(beside(layout.MASKS), counts, np.dtype(bool))
-
-    @property
-    def index(self) -> Stream:
-        if self._index is None:
-            raise LmshardError(
-                f"{self.root} is a bare folder of shards, with no stored document boundaries. "
-                "Read plain windows from it, or build the dataset with `lmshard tokenize`."
-            )
-        return self._index
-
-    def entries(self, first: int, last: int) -> Array:
-        """The index entries of documents [first, last), with `start` and `end` counted from the split's start."""
-        found = [np.empty(0, self.index.dtype)]
-        for number, low, high in self.index.spans(first, last):
-            entries = self.index.file(number)[low:high].copy()
-            entries["start"] += self.tokens.edges[number]
-            entries["end"] += self.tokens.edges[number]
-            found.append(entries)
-        return found[1] if len(found) == 2 else np.concatenate(found)
-
-    def overlapping(self, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-        """For each shard under tokens [start, stop): its first token's position, and its entries that lie there."""
-        for number, low, high in self.tokens.spans(start, stop):
-            entries = self.index.file(number)
-            first, last = entries["end"].searchsorted(low, "right"), entries["start"].searchsorted(high)
-            yield self.tokens.edges[number], entries[first:last]
 
 
 class Documents(Sequence[Document]):
@@ -93,8 +45,11 @@ class Documents(Sequence[Document]):
         number = operator.index(key)
         if not -len(self) <= number < len(self):
             raise IndexError(f"there is no document {number} among {len(self)}")
+        return self._document(number % len(self))
+
+    def _document(self, number: int) -> Document:
         split = self._split
-        ((shard, at, _),) = split.index.spans(number % len(self), number % len(self) + 1)
+        ((shard, at, _),) = split.index.spans(number, number + 1)
         entry = dict(zip(split.index.dtype.names or (), split.index.file(shard)[at].item()))
         span = slice(entry["start"], entry["end"])
         tokens = split.tokens.file(shard)[span]
@@ -106,22 +61,13 @@ class Dataset:
     """What `lmshard.open` returns. Its `manifest` is None for a bare folder of shards."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = root = Path(os.path.abspath(os.path.expanduser(path)))
-        self.manifest: Manifest | None = None
-        if (root / layout.MANIFEST).exists() and not any(root.glob("*_i_*_t_*.npy")):
-            self.manifest = read_manifest(root)
-            shards = listed_shards(root, self.manifest)
-            self.dtype, self.fingerprint = np.dtype(self.manifest["dtype"]), self.manifest["fingerprint"]
-        elif (root / layout.WORK).exists():
-            raise LmshardError(f"{root} is unfinished. Run the command that began it again, to finish it.")
-        elif root.is_dir():
-            shards, self.dtype, self.fingerprint = bare_shards(root)
-        else:
-            raise LmshardError(f"{root} is not a folder. Name the folder that `lmshard tokenize -o` wrote.")
-        self._splits = {
-            name: Split(root, [s for s in shards if (s.number == 0) == (name == "val")], self.dtype, self.manifest)
-            for name in SPLITS
-        }
+        self.location = locate(path)
+        self.path = Path(str(self.location))
+        self._shard_set = open_shards(self.location)
+        self.manifest = self._shard_set.manifest
+        self.dtype = self._shard_set.dtype
+        self.fingerprint = self._shard_set.fingerprint
+        self._splits = {name: self.open_split(name) for name in SPLITS}
 
     @property
     def splits(self) -> list[str]:
@@ -129,14 +75,29 @@ class Dataset:
         return [name for name, split in self._splits.items() if split.shards]
 
     @property
+    def packing(self) -> Packing | None:
+        return self.manifest["packing"] if self.manifest else None
+
+    @property
     def seq_len(self) -> int | None:
         """The length of a packed dataset's rows."""
-        return self.manifest["packing"]["seq_len"] if self.manifest and self.manifest["packing"] else None
+        return self.packing["seq_len"] if self.packing else None
+
+    @property
+    def pad_id(self) -> int:
+        """What a row holds where it has no token."""
+        if self.packing:
+            return self.packing["pad_id"]
+        if self.manifest and self.manifest["tokenizer"]["pad_id"] is not None:
+            return self.manifest["tokenizer"]["pad_id"]
+        return 0
 
     def split(self, name: str) -> Split:
-        if name not in SPLITS:
-            raise LmshardError(f"There is no split {name!r}. Use 'train' or 'val'.")
-        return self._splits[name]
+        return self._splits[_known_split(name)]
+
+    def open_split(self, name: str, scattered: bool = False) -> Split:
+        """A split with maps of its own, so that how one reader goes through it does not slow another."""
+        return Split(self._shard_set, _known_split(name), scattered)
 
     def tokens(self, split: str = "train") -> Stream:
         """A split's tokens as one sliceable sequence."""
@@ -153,7 +114,7 @@ class Dataset:
     def require_manifest(self, purpose: str) -> Manifest:
         if self.manifest is None:
             raise LmshardError(
-                f"{self.path} is a bare folder of shards, and {purpose} needs a dataset that lmshard wrote. "
+                f"{self.location} is a bare folder of shards, and {purpose} needs a dataset that lmshard wrote. "
                 f"Name the folder that holds its {layout.MANIFEST}."
             )
         return self.manifest
@@ -161,7 +122,8 @@ class Dataset:
     @cached_property
     def sources(self) -> list[str]:
         """The names of the input files, as the index numbers them."""
-        return [entry["name"] for entry in self.require_manifest("reading documents")["inputs"]]
+        self.split("train").require_index("reading documents")
+        return self._shard_set.sources()
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -169,13 +131,13 @@ class Dataset:
         from tokenizers import Tokenizer
 
         self.require_manifest("decoding")
-        return Tokenizer.from_str((self.path / layout.TOKENIZER).read_text(encoding="utf-8"))
+        return Tokenizer.from_str((self.location / layout.TOKENIZER).read().decode())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (str(self.path), self.fingerprint)
+        return _reopen, (str(self.location), self.fingerprint)
 
     def __repr__(self) -> str:
-        return f"lmshard.open({str(self.path)!r})"
+        return f"lmshard.open({str(self.location)!r})"
 
 
 def open_dataset(path: PathLike) -> Dataset:
@@ -183,7 +145,14 @@ def open_dataset(path: PathLike) -> Dataset:
     return Dataset(path)
 
 
+def _known_split(name: str) -> str:
+    if name not in SPLITS:
+        raise LmshardError(f"There is no split {name!r}. Use 'train' or 'val'.")
+    return name
+
+
 def _reopen(path: str, fingerprint: str) -> Dataset:
+    """Pickles name this function, so it keeps its name and its module."""
     dataset = Dataset(path)
     if dataset.fingerprint != fingerprint:
         raise LmshardError(f"{path} has changed since it was opened. Restore it, or start again on the new data.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from lmshard.errors import LmshardError, did_you_mean
 from lmshard.format.layout import Array
-from lmshard.read.samples import IGNORE, Questions, Rows, Windows
+from lmshard.read.samples import IGNORE, Questions, Rows, Samples
 
 Batch = dict[str, Array]
 
@@ -16,6 +16,8 @@ _SEGMENT_FIELDS = ("segment_ids", "cu_seqlens")
 _ROW_FIELDS = ("input_ids", "targets", "labels", "attention_mask", "position_ids", *_SEGMENT_FIELDS, "text")
 _CHOICE_FIELDS = ("answer_token_id", "choice_token_ids", "answer_position", "subject")
 FIELDS = (*_ROW_FIELDS, "sample_ids", "source_ids", *_CHOICE_FIELDS)
+_DEFAULTS = ("input_ids", "targets")
+_QUESTION_DEFAULTS = (*_DEFAULTS, "attention_mask", *_CHOICE_FIELDS)
 
 
 class Picks(NamedTuple):
@@ -31,18 +33,19 @@ class Picks(NamedTuple):
 def keep_heap_for(values: int) -> None:
     """Stop glibc from returning each batch's memory to the kernel, which makes reading several times slower.
 
-    It keeps free memory up to twice the largest block, of under 32 MiB, that has been freed. This one is never touched.
+    glibc keeps free memory up to twice the size of the largest block that has been freed, if that was under 32 MiB.
+    So this allocates and frees one such block. It is never touched, and so costs no memory.
     """
     np.empty(min(32 * values, 31 << 20), np.uint8)
 
 
 class Batcher:
-    def __init__(self, sources: Sequence[Windows], fields: Sequence[str] | None) -> None:
+    def __init__(self, sources: Sequence[Samples], fields: Sequence[str] | None) -> None:
         self._sources = sources
         self._questions = sources[0] if len(sources) == 1 and isinstance(sources[0], Questions) else None
         if fields is None:
-            fields = ("input_ids", "targets", *(("attention_mask", *_CHOICE_FIELDS) if self._questions else ()))
-        self.fields = (fields,) if isinstance(fields, str) else tuple(fields)
+            fields = _QUESTION_DEFAULTS if self._questions else _DEFAULTS
+        self.fields = tuple(fields)
         for field in self.fields:
             self._check(field)
         self._isolate = np.array([source.isolate for source in sources])
@@ -56,8 +59,10 @@ class Batcher:
             raise LmshardError(f"The field {field!r} needs one unpacked dataset made with --kind choice. Leave it out.")
         if field == "labels" and any(isinstance(source, Questions) for source in self._sources):
             raise LmshardError("A question's answer is no input, so it has no 'labels'. Use 'targets', or pack it.")
-        if field in (*_SEGMENT_FIELDS, "text"):
-            for source in self._sources:
+        for source in self._sources:
+            if field in _SEGMENT_FIELDS:
+                source.split.require_index(f"the field {field!r}")
+            elif field == "text":
                 source.dataset.require_manifest(f"the field {field!r}")
 
     def __call__(self, picks: Picks) -> Batch:
@@ -69,8 +74,14 @@ class Batcher:
     def _rows(self, picks: Picks) -> Rows:
         if len(self._sources) == 1 and not picks.filled:
             return self._sources[0].rows(picks.samples, picks.offsets, picks.length, self._boundaries)
+        return self._merged_rows(picks)
+
+    def _merged_rows(self, picks: Picks) -> Rows:
+        """Each source's rows in their places, and empty ones for filling."""
         count, width = len(picks.samples), picks.length + 1
-        tokens, inputs, known = np.zeros((count, width), np.int64), np.zeros(count, int), np.zeros(count, int)
+        tokens = np.zeros((count, width), np.int64)
+        inputs = np.zeros(count, int)
+        known = np.zeros(count, int)
         merged = Rows(tokens, starts=np.zeros((count, width), bool) if self._boundaries else None)
         for number in set(picks.sources.tolist()) - {-1}:
             mine = np.flatnonzero(picks.sources == number)
@@ -81,7 +92,8 @@ class Batcher:
             if merged.starts is not None:
                 merged.starts[mine] = rows.starts
             if rows.mask is not None:
-                merged.mask = np.ones((count, width), bool) if merged.mask is None else merged.mask
+                if merged.mask is None:
+                    merged.mask = np.ones((count, width), bool)
                 merged.mask[mine] = rows.mask
         if known.min() < width:
             merged.inputs, merged.known = inputs, known
@@ -91,13 +103,13 @@ class Batcher:
 class _Fields:
     """One method a field. Each returns an array of its own, so that a trainer may write to it."""
 
-    def __init__(self, rows: Rows, picks: Picks, isolate: Array | None, sources: Sequence[Windows]) -> None:
+    def __init__(self, rows: Rows, picks: Picks, isolate: Array | None, sources: Sequence[Samples]) -> None:
         self._rows, self._picks, self._isolate, self._sources = rows, picks, isolate, sources
 
     def input_ids(self) -> Array:
         ids = self._rows.tokens[:, :-1].astype(np.int64)
         if self._rows.inputs is not None:
-            pad_ids = np.array([source.pad_id for source in self._sources])[np.maximum(self._picks.sources, 0)]
+            pad_ids = np.array([source.dataset.pad_id for source in self._sources])[np.maximum(self._picks.sources, 0)]
             np.copyto(ids, pad_ids[:, None], where=self._padding)
         return ids
 

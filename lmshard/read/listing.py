@@ -1,77 +1,144 @@
-"""Find a dataset's shards, and fail at the start if one is missing or cut short."""
+"""The formats that open: a dataset with a manifest, and a bare folder of shards.
 
-import os
-from pathlib import Path
-from typing import Any, NamedTuple
+Both fail at the start if a shard is missing or cut short, and not hours into a run.
+"""
+
+from fnmatch import fnmatchcase
 
 import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import Manifest, fingerprint
-from lmshard.format.mapping import RESTORE, map_array, read_header
+from lmshard.format.arrays import RESTORE, map_array, missing, read_header
+from lmshard.format.layout import Array
+from lmshard.format.manifest import Manifest, fingerprint, read_manifest
+from lmshard.read.shards import Shard, ShardSet
+from lmshard.storage import Location
 
 # Past this, every rank asking for every size would swamp a shared file system. Shards are checked when mapped too.
 _MAX_SIZE_CHECKS = 20_000
 _HEADER_BYTES = 128  # what numpy writes for a plain array
+_FINGERPRINT_TOKENS = 1024
 
 
-class Shard(NamedTuple):
-    number: int
-    path: str
-    tokens: int
-    padding: int = 0
-    documents: int = 0
+class _NpyShards(ShardSet):
+    """Each shard is an .npy file."""
+
+    def _token_file(self, shard: Shard) -> Location:
+        raise NotImplementedError
+
+    def tokens(self, shard: Shard, scattered: bool) -> Array:
+        return map_array(self._token_file(shard), self.dtype, shard.tokens, scattered)
+
+    def _check_sizes(self) -> None:
+        for shard in self.shards[:_MAX_SIZE_CHECKS]:
+            info = self._token_file(shard).info()
+            if info is None or info.size != _HEADER_BYTES + shard.tokens * self.dtype.itemsize:
+                self.tokens(shard, scattered=True)  # says what is wrong, unless only the header is unusual
 
 
-def listed_shards(root: Path, manifest: Manifest) -> list[Shard]:
-    folders = manifest["shards"][0]["checksums"] if manifest["shards"] else ()
-    for folder in folders:
-        present = set(os.listdir(root / folder)) if (root / folder).is_dir() else set()
-        for entry in manifest["shards"]:
-            name = layout.shard_file(folder, entry["number"], entry["tokens"])
-            if name[len(folder) + 1 :] not in present:
-                raise LmshardError(f"{root / name} is missing. {RESTORE}")
-    shards = [
-        Shard(
-            entry["number"],
-            f"{root}/{layout.shard_file(layout.SHARDS, entry['number'], entry['tokens'])}",
-            entry["tokens"],
-            entry["padding"],
-            entry["documents"],
-        )
-        for entry in manifest["shards"]
-    ]
-    _check_sizes(shards, np.dtype(manifest["dtype"]))
-    return shards
+class ListedShards(_NpyShards):
+    """What `tokenize` and `pack` write."""
+
+    manifest: Manifest
+    index_dtype: np.dtype[np.void]
+
+    @staticmethod
+    def recognizes(root: Location) -> bool:
+        # Another tool's folder of shards may have a manifest.json of its own.
+        return (root / layout.MANIFEST).exists() and not any(fnmatchcase(n, "*_i_*_t_*.npy") for n in root.names())
+
+    def __init__(self, root: Location) -> None:
+        super().__init__(root)
+        manifest = self.manifest = read_manifest(root)
+        self.shards = [Shard(s["number"], s["tokens"], s["padding"], s["documents"]) for s in manifest["shards"]]
+        self.dtype = np.dtype(manifest["dtype"])
+        self.fingerprint = manifest["fingerprint"]
+        self.index_dtype = layout.index_dtype(manifest["kind"], packed=manifest["packing"] is not None)
+        self.has_masks = layout.has_masks(manifest["kind"])
+        for folder in layout.shard_folders(manifest["kind"]):
+            self._check_present(folder)
+        self._check_sizes()
+
+    def index(self, shard: Shard) -> Array:
+        return map_array(self._file(layout.INDEX, shard), self.index_dtype, shard.documents)
+
+    def mask(self, shard: Shard, scattered: bool) -> Array:
+        return map_array(self._file(layout.MASKS, shard), np.dtype(bool), shard.tokens, scattered)
+
+    def sources(self) -> list[str]:
+        return [entry["name"] for entry in self.manifest["inputs"]]
+
+    def _token_file(self, shard: Shard) -> Location:
+        return self._file(layout.SHARDS, shard)
+
+    def _file(self, folder: str, shard: Shard) -> Location:
+        return self.root / layout.shard_file(folder, shard.number, shard.tokens)
+
+    def _check_present(self, folder: str) -> None:
+        present = {f"{folder}/{name}" for name in (self.root / folder).names()}
+        for shard in self.shards:
+            if layout.shard_file(folder, shard.number, shard.tokens) not in present:
+                raise missing(self._file(folder, shard))
 
 
-def bare_shards(root: Path) -> tuple[list[Shard], np.dtype[Any], str]:
-    """The shards, type and fingerprint of a folder that has no manifest."""
-    shards = sorted(
-        Shard(int(match[1]), f"{root}/{name}", int(match[2]))
-        for name in os.listdir(root)
-        if (match := layout.SHARD_NAME.search(name)) and not name.startswith(".")
-    )
-    if not shards:
-        raise LmshardError(
-            f"{root} holds neither a {layout.MANIFEST} nor _i_<idx>_t_<count>.npy shards, so it is no finished "
-            "dataset. Name the folder that `lmshard tokenize -o` wrote, or one that holds shards."
-        )
-    for expected, shard in enumerate(shards, min(shards[0].number, 1)):
-        if shard.number < expected:
-            raise LmshardError(f"{root} has two shards numbered {shard.number}. Keep one dataset in a folder.")
-        if shard.number > expected:
-            raise LmshardError(f"Shard {expected} (_i_{expected:06}_) is missing, before {shard.path}. {RESTORE}")
-    dtype = read_header(Path(shards[0].path))[0]
-    if dtype.kind not in "iu":
-        raise LmshardError(f"{shards[0].path} holds {dtype}, and token ids are integers. Convert the shards.")
-    _check_sizes(shards, dtype)
-    ends = [map_array(Path(shard.path), dtype, shard.tokens)[:1024].tolist() for shard in (shards[0], shards[-1])]
-    return shards, dtype, fingerprint([[shard.tokens for shard in shards], ends])
+class BareShards(_NpyShards):
+    """Another tool's `_i_<idx>_t_<count>.npy` files, with no boundaries or tokenizer."""
+
+    @staticmethod
+    def recognizes(root: Location) -> bool:
+        return root.is_folder() and not (root / layout.WORK).exists()
+
+    def __init__(self, root: Location) -> None:
+        super().__init__(root)
+        named = self._find()
+        self.shards = [shard for shard, _ in named]
+        self._names = dict(named)
+        self._check_numbers()
+        first, last = self.shards[0], self.shards[-1]
+        self.dtype = read_header(self._token_file(first)).dtype
+        if self.dtype.kind not in "iu":
+            raise LmshardError(
+                f"{self._token_file(first)} holds {self.dtype}, and token ids are integers. Convert the shards."
+            )
+        self._check_sizes()
+        samples = [self.tokens(shard, scattered=True)[:_FINGERPRINT_TOKENS].tolist() for shard in (first, last)]
+        self.fingerprint = fingerprint([[shard.tokens for shard in self.shards], samples])
+
+    def _token_file(self, shard: Shard) -> Location:
+        return self.root / self._names[shard]
+
+    def _find(self) -> list[tuple[Shard, str]]:
+        named = []
+        for name in self.root.names():
+            match = layout.SHARD_NAME.search(name)
+            if match and not name.startswith("."):
+                named.append((Shard(number=int(match[1]), tokens=int(match[2])), name))
+        if not named:
+            raise LmshardError(
+                f"{self.root} holds neither a {layout.MANIFEST} nor _i_<idx>_t_<count>.npy shards, so it is no "
+                "finished dataset. Name the folder that `lmshard tokenize -o` wrote, or one that holds shards."
+            )
+        return sorted(named)
+
+    def _check_numbers(self) -> None:
+        first = min(self.shards[0].number, 1)  # there need be no validation
+        for expected, shard in enumerate(self.shards, first):
+            if shard.number < expected:
+                raise LmshardError(f"{self.root} has two shards numbered {shard.number}. Keep one dataset in a folder.")
+            if shard.number > expected:
+                raise LmshardError(
+                    f"Shard {expected} (_i_{expected:06}_) is missing, before {self._token_file(shard)}. {RESTORE}"
+                )
 
 
-def _check_sizes(shards: list[Shard], dtype: np.dtype[Any]) -> None:
-    for shard in shards[:_MAX_SIZE_CHECKS]:
-        if os.stat(shard.path).st_size != _HEADER_BYTES + shard.tokens * dtype.itemsize:
-            map_array(Path(shard.path), dtype, shard.tokens)  # says what is wrong, unless only the header is unusual
+FORMATS: list[type[ShardSet]] = [ListedShards, BareShards]
+
+
+def open_shards(root: Location) -> ShardSet:
+    for shard_set in FORMATS:
+        if shard_set.recognizes(root):
+            return shard_set(root)
+    if (root / layout.WORK).exists():
+        raise LmshardError(f"{root} is unfinished. Run the command that began it again, to finish it.")
+    raise LmshardError(f"{root} is not a folder. Name the folder that `lmshard tokenize -o` wrote.")

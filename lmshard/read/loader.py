@@ -2,19 +2,21 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
-from lmshard.errors import LmshardError
-from lmshard.read.dataset import PathLike
+from lmshard.errors import LmshardError, LmshardWarning
+from lmshard.read.cursor import Cursor, Position
 from lmshard.read.fields import Batch, Batcher, keep_heap_for
 from lmshard.read.mixture import Mixture
+from lmshard.read.options import Data, SampleOptions, Weights, whole_number
 from lmshard.read.ranks import resolve_rank
-from lmshard.read.samples import Questions
-from lmshard.read.sequence import Cursor, Data, SampleSequence, whole_number
-from lmshard.read.state import Position, load_state, save_state
-from lmshard.read.steps import steps_from
+from lmshard.read.sequence import SampleSequence
+from lmshard.read.state import read_state, restore_position, save_state
+from lmshard.read.steps import Shape, steps_from
 
 B = TypeVar("B")
+_MADE_ON_OPENING = ("_sequence", "_batcher", "_batches", "_batches_serve", "_position")
+_PICKLED_STATE = ""  # a key that no attribute can have
 
 
 class BaseLoader(Generic[B]):
@@ -26,10 +28,10 @@ class BaseLoader(Generic[B]):
         seq_len: int | None = None,
         batch_size: int = 1,
         *,
-        seed: int = 42,
-        split: str = "train",
+        seed: int = SampleOptions.seed,
+        split: str = SampleOptions.split,
         epochs: int | None = None,
-        shuffle: bool | str = True,
+        shuffle: bool | str = SampleOptions.shuffle,
         max_samples: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -38,30 +40,40 @@ class BaseLoader(Generic[B]):
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size)
         self.rank, self.world_size = resolve_rank(rank, world_size)
-        self._recipe = (data, seq_len, seed, split, epochs, shuffle, max_samples, isolate_documents), fields
+        self._options = SampleOptions(
+            data,
+            seq_len,
+            seed=seed,
+            split=split,
+            epochs=epochs,
+            shuffle=shuffle,
+            max_samples=max_samples,
+            isolate_documents=isolate_documents,
+            fields=fields,
+        )
         self._open()
-        self._position = Position(Cursor(), Mixture.fresh(self._sequence.weights))
-        self._placed_by: str | None = None  # "state" or "seek", until the next batch
+        self._position = Position.start(self._sequence.weights)
+        self._placed_by: Literal["state", "seek"] | None = None  # until the next batch
         if self.truncated_questions:
             warnings.warn(
                 f"{self.truncated_questions} prompts are longer than seq_len={self.seq_len}, and lose their start",
+                LmshardWarning,
                 stacklevel=2,
             )
 
     def _open(self) -> None:
-        arguments, fields = self._recipe
-        self._sequence = SampleSequence(*arguments)
-        self._batcher = Batcher(self._sequence.sources, fields)
+        self._sequence = SampleSequence(self._options)
+        self._batcher = Batcher(self._sequence.sources, self._options.fields)
         self._batches: Iterator[tuple[B, Position]] = iter(())
-        self._batches_serve: tuple[Position, int, int] | None = None
+        self._batches_serve: tuple[Position, Shape] | None = None  # what the next of `_batches` is
 
-    def _batches_from(self, position: Position, batch_size: int, seq_len: int) -> Iterator[tuple[B, Position]]:
+    def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[B, Position]]:
         raise NotImplementedError
 
-    def _arrays_from(self, position: Position, batch_size: int, seq_len: int) -> Iterator[tuple[Batch, Position]]:
+    def _arrays_from(self, position: Position, shape: Shape) -> Iterator[tuple[Batch, Position]]:
         batcher = self._batcher
-        keep_heap_for(batch_size * seq_len * len(batcher.fields))
-        steps = steps_from(self._sequence, position, self.rank, self.world_size, batch_size, seq_len)
+        keep_heap_for(shape.batch_size * shape.length * len(batcher.fields))
+        steps = steps_from(self._sequence, position, self.rank, self.world_size, shape)
         return ((batcher(picks), after) for picks, after in steps)
 
     @property
@@ -70,6 +82,7 @@ class BaseLoader(Generic[B]):
 
     @property
     def samples_per_epoch(self) -> int:
+        """The samples of the split, on all ranks together. For a mixture, the sum over its sources."""
         return self._sequence.size
 
     @property
@@ -85,24 +98,27 @@ class BaseLoader(Generic[B]):
     @property
     def truncated_questions(self) -> int:
         """Multiple-choice prompts that lose their start at this `seq_len`."""
-        return sum(source.truncated for source in self._sequence.sources if isinstance(source, Questions))
+        return sum(source.truncated for source in self._sequence.sources)
 
     def next_batch(self, batch_size: int | None = None, seq_len: int | None = None) -> B:
         """The next step, in another shape if asked. All ranks must ask for the same. Ends with StopIteration."""
         batch_size = whole_number("batch_size", self.batch_size if batch_size is None else batch_size)
-        seq_len = self._sequence.row_length(seq_len)
-        if self._batches_serve != (self._position, batch_size, seq_len):
-            self._batches = self._batches_from(self._position, batch_size, seq_len)
+        shape = Shape(batch_size, self._sequence.row_length(seq_len))
+        if self._batches_serve != (self._position, shape):
+            self._batches = self._batches_from(self._position, shape)
         self._batches_serve = None  # so that a step which fails is tried again, and not taken for the end
         batch, self._position = next(self._batches)
-        self._batches_serve, self._placed_by = (self._position, batch_size, seq_len), None
+        self._batches_serve = (self._position, shape)
+        self._placed_by = None
         return batch
 
     def __next__(self) -> B:
         return self.next_batch()
 
     def __iter__(self) -> Iterator[B]:
-        if self._sequence.split == "val" and not (self._placed_by and self.position != self._sequence.end()):
+        """Validation starts again, unless it has just been placed somewhere before its end."""
+        placed_within = self._placed_by is not None and self.position != self._sequence.end()
+        if self._sequence.is_validation and not placed_within:
             self._position = self._position._replace(cursor=Cursor())
         return self
 
@@ -121,24 +137,29 @@ class BaseLoader(Generic[B]):
 
         A mixture that goes back before its last change of weights acts as if they had held from the start.
         """
-        sample, mixture = whole_number("sample", sample, 0), self._position.mixture
+        sample = whole_number("sample", sample, 0)
+        mixture = self._position.mixture
         if sample < mixture.start:
             mixture = Mixture.fresh(mixture.weights)
-        self._position, self._placed_by = Position(Cursor(sample), mixture, self._position.epoch), "seek"
+        self._position = Position(Cursor(sample), mixture, self._position.epoch)
+        self._placed_by = "seek"
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless a state from within that epoch has just been loaded."""
-        epoch, size = whole_number("epoch", epoch, 0), self._sequence.size
-        if self._sequence.split == "val":
+        epoch = whole_number("epoch", epoch, 0)
+        if self._sequence.is_validation:
             return
         if len(self._sequence.sources) > 1:
             raise LmshardError("A mixture has no epochs: each source runs through its own. Use seek().")
-        finished_it = self.position == (epoch + 1) * size and self._position.epoch == epoch
-        if not (self._placed_by == "state" and (self.position // size == epoch or finished_it)):
+        size = self.samples_per_epoch
+        within_it = self.position // size == epoch
+        at_its_end = self.position == (epoch + 1) * size and self._position.epoch == epoch
+        resumes_it = self._placed_by == "state" and (within_it or at_its_end)
+        if not resumes_it:
             self._position = Position(Cursor(epoch * size), Mixture.fresh(self._sequence.weights))
         self._position = self._position._replace(epoch=epoch)
 
-    def set_weights(self, weights: Mapping[str, float] | Mapping[PathLike, float]) -> None:
+    def set_weights(self, weights: Weights) -> None:
         """Mix in other proportions from the next window on. All ranks must call this at the same step."""
         self._position = self._position.reweighted(self._sequence.checked_weights(weights))
 
@@ -148,20 +169,25 @@ class BaseLoader(Generic[B]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the same global sequence, with any number of ranks and any batch size."""
-        self._position, self._placed_by = load_state(self._sequence, state), "state"
+        self._position = restore_position(self._sequence, read_state(state))
+        self._placed_by = "state"
 
     def __getstate__(self) -> dict[str, Any]:
-        opened = ("_sequence", "_batcher", "_batches", "_batches_serve", "_position")
-        return {name: value for name, value in vars(self).items() if name not in opened} | {"": self.state_dict()}
+        kept = {name: value for name, value in vars(self).items() if name not in _MADE_ON_OPENING}
+        return kept | {_PICKLED_STATE: self.state_dict()}
 
-    def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update((name, value) for name, value in saved.items() if name)
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        attributes = dict(pickled)
+        state = read_state(attributes.pop(_PICKLED_STATE))
+        if "_recipe" in attributes:
+            attributes["_options"] = SampleOptions.from_old_pickle(attributes.pop("_recipe"))
+        vars(self).update(attributes)
         self._open()
-        self._position = load_state(self._sequence, saved[""])
+        self._position = restore_position(self._sequence, state)
 
 
 class Loader(BaseLoader[Batch]):
     """Seeded, rank-disjoint batches as dicts of numpy arrays. See docs/reader.md."""
 
-    def _batches_from(self, position: Position, batch_size: int, seq_len: int) -> Iterator[tuple[Batch, Position]]:
-        return self._arrays_from(position, batch_size, seq_len)
+    def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[Batch, Position]]:
+        return self._arrays_from(position, shape)

@@ -1,18 +1,26 @@
 """One rank's share of each step."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from lmshard.read.cursor import Position, advance, finish, next_sample, rows_ahead
 from lmshard.read.fields import Picks
-from lmshard.read.sequence import Cursor, SampleSequence, advance, locate
-from lmshard.read.state import Position
+from lmshard.read.sequence import SampleSequence
 
 _LOOKAHEAD_ROWS = 8192
 
 
+class Shape(NamedTuple):
+    """Of one rank's batch."""
+
+    batch_size: int
+    length: int
+
+
 def steps_from(
-    sequence: SampleSequence, position: Position, rank: int, world_size: int, batch_size: int, length: int
+    sequence: SampleSequence, position: Position, rank: int, world_size: int, shape: Shape
 ) -> Iterator[tuple[Picks, Position]]:
     """Each step's picks, and the position after it.
 
@@ -20,24 +28,26 @@ def steps_from(
     step and doubles, so that a caller who changes shape at every step pays for little that it does not use.
     """
     cursor, mixture, epoch = position
-    end, seq_len, stride = sequence.end(epoch), sequence.seq_len, world_size * batch_size
-    steps = 1
+    batch_size, length = shape
+    seq_len = sequence.seq_len
+    end = sequence.end(epoch)
+    step_rows = world_size * batch_size
+    my_rows = np.arange(rank * batch_size, (rank + 1) * batch_size)
+    planned_steps = 1
     while True:
-        pieces = np.arange(steps)[:, None] * stride + np.arange(rank * batch_size, (rank + 1) * batch_size)
-        positions, offsets = locate(cursor, pieces, length, seq_len)
-        real = np.ones(pieces.shape, bool) if end is None else positions < end
-        sources, samples = np.full(pieces.shape, -1), np.full(pieces.shape, -1)
+        distances = np.arange(planned_steps)[:, None] * step_rows + my_rows
+        positions, offsets = rows_ahead(cursor, distances, length, seq_len)
+        real = np.ones(distances.shape, bool) if end is None else positions < end
+        sources = np.full(distances.shape, -1)
+        samples = np.full(distances.shape, -1)
         sources[real], samples[real] = sequence.at(positions[real], mixture)
-        for step, whole in enumerate(real[:, -1].tolist()):
-            if end is not None and cursor.sample + (seq_len - cursor.offset < length) >= end:
+        for step, last_row_is_real in enumerate(real[:, -1].tolist()):
+            if end is not None and next_sample(cursor, length, seq_len) >= end:
                 return
-            after = advance(cursor, stride, length, seq_len)
+            after = advance(cursor, step_rows, length, seq_len)
             if end is not None and after.sample >= end:  # filling moves no position
-                rest = (seq_len - cursor.offset) % length + (end - cursor.sample - 1) * (seq_len % length)
-                after = Cursor(end, 0, cursor.skipped + rest)
+                after = finish(cursor, end, length, seq_len)
             cursor = after
-            yield (
-                Picks(sources[step], samples[step], offsets[step], length, not whole),
-                Position(cursor, mixture, epoch),
-            )
-        steps = min(2 * steps, max(1, _LOOKAHEAD_ROWS // batch_size))
+            picks = Picks(sources[step], samples[step], offsets[step], length, filled=not last_row_is_real)
+            yield picks, Position(cursor, mixture, epoch)
+        planned_steps = min(2 * planned_steps, max(1, _LOOKAHEAD_ROWS // batch_size))

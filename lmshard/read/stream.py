@@ -1,19 +1,17 @@
-"""Many .npy files read as one long array."""
+"""Many files read as one long array."""
 
 import itertools
-import mmap
 import threading
 import weakref
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lmshard.format.layout import Array
-from lmshard.format.mapping import advise, map_array
+from lmshard.storage.mapping import will_need
 
 # For the whole process. Linux allows 65,530 maps, and page tables grow to 0.2% of the bytes mapped.
 _MAX_MAPS = 16_384
@@ -24,15 +22,13 @@ _FAULT_BYTES = 48 << 10  # a longer row is worth a system call, to be fetched in
 class Stream:
     """A sequence of items, sliceable across files. Files are mapped, and checked, when first read."""
 
-    _oldest_first: ClassVar[deque[tuple["weakref.ref[Stream]", int, int]]] = deque()
-    _mapped_bytes: ClassVar[int] = 0
-    _lock: ClassVar[threading.Lock] = threading.Lock()
-
-    def __init__(self, path_of: Callable[[int], Path], counts: Sequence[int], dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, open_file: Callable[[int], Array], counts: Sequence[int], dtype: np.dtype[Any], scattered: bool = False
+    ) -> None:
         self.dtype = dtype
-        self.scattered = False  # set before reading: read-ahead would fetch megabytes for each window
         self.edges = list(itertools.accumulate(counts, initial=0))
-        self._path_of = path_of
+        self._open_file = open_file
+        self._scattered = scattered
         self._arrays: dict[int, Array] = {}
         self._buffers: dict[int, memoryview] = {}  # of the same files: these slice and join twice as fast
 
@@ -74,23 +70,47 @@ class Stream:
             else:
                 pieces += self.views(start, start + width)
                 pieces.append(np.zeros(max(0, start + width - len(self)), self.dtype))
-        if self.scattered and width * self.dtype.itemsize > _FAULT_BYTES:
+        if self._scattered and width * self.dtype.itemsize > _FAULT_BYTES:
             for piece in pieces:
-                advise(np.asarray(piece), mmap.MADV_WILLNEED)
+                will_need(np.asarray(piece))
         return np.frombuffer(b"".join(pieces), self.dtype).reshape(len(starts), width)
 
     def _map(self, number: int) -> Array:
-        array = map_array(self._path_of(number), self.dtype, self.edges[number + 1] - self.edges[number])
-        if self.scattered:
-            advise(array, mmap.MADV_RANDOM)
-        with Stream._lock:
-            self._arrays[number], self._buffers[number] = array, array.data
-            Stream._oldest_first.append((weakref.ref(self), number, array.nbytes))
-            Stream._mapped_bytes += array.nbytes
-            while len(Stream._oldest_first) > _MAX_MAPS or Stream._mapped_bytes > _MAX_MAPPED_BYTES:
-                reference, evicted, size = Stream._oldest_first.popleft()
-                Stream._mapped_bytes -= size
-                if (owner := reference()) is not None:
-                    owner._arrays.pop(evicted, None)
-                    owner._buffers.pop(evicted, None)
+        array = self._open_file(number)
+        self._arrays[number] = array
+        self._buffers[number] = array.data
+        _budget.add(_Mapped(weakref.ref(self), number, array.nbytes))
         return array
+
+    def let_go(self, number: int) -> None:
+        """The file stays mapped only for as long as a caller holds a view of it."""
+        self._arrays.pop(number, None)
+        self._buffers.pop(number, None)
+
+
+class _Mapped(NamedTuple):
+    stream: "weakref.ref[Stream]"
+    number: int
+    size: int
+
+
+class _MapBudget:
+    """Lets go of the oldest maps when the process has too many."""
+
+    def __init__(self) -> None:
+        self._oldest_first: deque[_Mapped] = deque()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def add(self, mapped: _Mapped) -> None:
+        with self._lock:
+            self._oldest_first.append(mapped)
+            self._bytes += mapped.size
+            while len(self._oldest_first) > _MAX_MAPS or self._bytes > _MAX_MAPPED_BYTES:
+                oldest = self._oldest_first.popleft()
+                self._bytes -= oldest.size
+                if (stream := oldest.stream()) is not None:
+                    stream.let_go(oldest.number)
+
+
+_budget = _MapBudget()

@@ -1,36 +1,44 @@
 """Run a stage's tasks on any executor, reusing those that an earlier run finished."""
 
-import os
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from lmshard.format.atomic import write_file
-from lmshard.runner.observer import Observer
-from lmshard.runner.task import DONE, Executor, Outcomes, Receipt, Task, free_inputs, run_task, running
+from lmshard.observer import Observer
+from lmshard.runner.task import (
+    Completions,
+    Executor,
+    Receipt,
+    SharedInput,
+    Task,
+    free_inputs,
+    receipts_folder,
+    run_task,
+    running,
+)
 from lmshard.runner.workspace import Workspace
+from lmshard.storage import Location
 
 R = TypeVar("R")
-STATUS = "status.json"
+_STATUS = "status.json"
 _LOOK_SECONDS = 0.25
 
 
-class Step(NamedTuple):
-    """A task before it has a place."""
+class Assignment(NamedTuple):
+    """What a job wants done. It becomes a task of some stage."""
 
     work: Struct
     weight: int
     key: str | None = None  # its number in the stage, if None
-    frees: Sequence[tuple[str, int, int]] = ()
+    frees: Sequence[SharedInput] = ()
     here: bool = False  # must, or had better, run in the driver
 
 
-class Status(Struct):
+class StageStatus(Struct):
     """status.json, for `lmshard status`."""
 
     stage: str = "plan"
@@ -40,98 +48,156 @@ class Status(Struct):
     began: float = 0
     error: str | None = None
 
+    @classmethod
+    def read(cls, folder: Location) -> "StageStatus":
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode((folder / _STATUS).read(), type=cls)
+        return cls()
 
-def read_status(folder: Path) -> Status:
-    with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((folder / STATUS).read_bytes(), type=Status)
-    return Status()
+    def write(self, folder: Location) -> None:
+        (folder / _STATUS).write(msgspec.json.encode(self), durable=False)
 
 
 class Stages:
     def __init__(
         self, workspace: Workspace, executor: Executor, observer: Observer, workers: int, successor: bool
     ) -> None:
-        self.workspace, self.executor, self.observer, self.workers = workspace, executor, observer, workers
+        self.workspace = workspace
+        self.executor = executor
+        self.observer = observer
+        self.workers = workers
         self._successor = successor
 
-    def once(self, name: str, kind: type[R], compute: Callable[[], R]) -> R:
+    def once(self, name: str, result_type: type[R], compute: Callable[[], R]) -> R:
         """For the driver's own conclusions, which outlive the parts that they were drawn from."""
-        path = self.workspace.folder / f"{name}.json"
-        if path.exists():
-            return msgspec.json.decode(path.read_bytes(), type=kind)
+        file = self.workspace.folder / f"{name}.json"
+        if file.exists():
+            return msgspec.json.decode(file.read(), type=result_type)
         result = compute()
-        write_file(path, msgspec.json.encode(result), self.workspace.scratch)
+        file.write(msgspec.json.encode(result))
         return result
 
     def run(
         self,
         stage: str,
-        steps: Sequence[Step],
-        kind: type[R],
+        assignments: Sequence[Assignment],
+        result_type: type[R],
         retry: Callable[[R], bool] | None = None,
         prepare: Callable[[], object] | None = None,
     ) -> Generator[R, None, None]:
-        """Each step's result, in order. Closing the iterator stops the steps that are left.
+        """Each assignment's result, in order. Closing the iterator stops the tasks that are left.
 
         A result of an earlier run for which `retry` holds is made again. `prepare` loads what workers will inherit.
         """
         folder = self.workspace.folder
-        tasks = [_task(str(folder), stage, number, step) for number, step in enumerate(steps)]
-        (folder / DONE / stage).mkdir(exist_ok=True)
-        present = set(os.listdir(folder / DONE / stage))
-        results: dict[str, R] = {}
-
-        def accept(task: Task, data: bytes) -> int:
-            receipt = msgspec.json.decode(data, type=Receipt)
-            results[task.key] = msgspec.json.decode(receipt.result, type=kind)
-            return receipt.tokens
-
-        for task in tasks:
-            if task.key in present:
-                accept(task, task.path(DONE).read_bytes())
-                if retry and not self._successor and retry(results[task.key]):
-                    del results[task.key]
-                    task.path(DONE).unlink()
-                else:
-                    free_inputs(task)
-        pending = [(task, step.here) for task, step in zip(tasks, steps) if task.key not in results]
-        total, left = sum(task.weight for task in tasks), sum(task.weight for task, _ in pending)
-        if pending:
-            status = Status(stage, len(tasks), [task.key for task, _ in pending], left, time.time())
-            write_file(folder / STATUS, msgspec.json.encode(status), self.workspace.scratch, durable=False)
-            self.observer.begin(stage, len(tasks), len(results), total, total - left)
-            if prepare and self.executor.shares_memory:
-                prepare()
-        weight, tokens, looked = total - left, 0, 0.0
+        tasks = [_task(folder, stage, number, assignment) for number, assignment in enumerate(assignments)]
+        results = self._earlier_results(stage, tasks, result_type, retry)
+        pending = [task for task in tasks if task.key not in results]
+        here = {task.key for task, assignment in zip(tasks, assignments) if assignment.here}
+        tally = _Tally(folder, stage, tasks, pending, self.observer)
+        failed = True
         try:
-            with closing(self._outcomes(pending)) as outcomes:
+            if pending:
+                tally.begin()
+                if prepare and self.executor.shares_memory:
+                    prepare()
+            with closing(self._completions(pending, here)) as completions:
                 for task in tasks:
                     while task.key not in results:
-                        if outcome := next(outcomes):
-                            tokens, weight = tokens + accept(*outcome), weight + outcome[0].weight
-                        if time.monotonic() - looked >= _LOOK_SECONDS:
-                            partial = [p for key, p in running(folder, stage).items() if key not in results]
-                            self.observer.advance(
-                                weight + sum(p.weight for p in partial), tokens + sum(p.tokens for p in partial)
-                            )
-                            looked = time.monotonic()
+                        if completion := next(completions):
+                            ended, data = completion
+                            results[ended.key], tokens = _unpack(data, result_type)
+                            tally.add(ended, tokens)
+                        tally.show_now_and_then()
                     yield results.pop(task.key)
-                for _ in outcomes:  # let the executor wind up
+                for _ in completions:  # let the executor wind up
                     pass
-                self.observer.advance(weight, tokens)
+            tally.show()
+            failed = False
         finally:
-            self.observer.end()
+            self.observer.end(failed)
 
-    def _outcomes(self, pending: list[tuple[Task, bool]]) -> Outcomes:
-        for task in (task for task, here in pending if here):
-            receipt = run_task(task, lambda progress: self.observer.advance(progress.weight, progress.tokens))
-            assert receipt is not None
-            yield task, receipt
-        if elsewhere := [task for task, here in pending if not here]:
+    def _earlier_results(
+        self, stage: str, tasks: list[Task], result_type: type[R], retry: Callable[[R], bool] | None
+    ) -> dict[str, R]:
+        receipts = receipts_folder(self.workspace.folder, stage)
+        receipts.make_folder()
+        done = set(receipts.names())
+        results = {}
+        for task in tasks:
+            if task.key not in done:
+                continue
+            result, _ = _unpack(task.receipt_file.read(), result_type)
+            if retry and not self._successor and retry(result):
+                task.receipt_file.remove()
+            else:
+                results[task.key] = result
+                free_inputs(task)
+        return results
+
+    def _completions(self, pending: list[Task], here: set[str]) -> Completions:
+        for task in pending:
+            if task.key in here:
+                receipt = run_task(task, lambda progress: self.observer.advance(progress.weight, progress.tokens))
+                assert receipt is not None
+                yield task, receipt
+        if elsewhere := [task for task in pending if task.key not in here]:
             yield from self.executor.run(elsewhere)
 
 
-def _task(folder: str, stage: str, number: int, step: Step) -> Task:
-    work: Any = type(step.work)
-    name = f"{work.__module__}:{work.__name__}"
-    return Task(folder, stage, step.key or str(number), name, msgspec.json.encode(step.work), step.weight, step.frees)
+class _Tally:
+    """How far a stage has got, for the observer and for `lmshard status`."""
+
+    def __init__(
+        self, folder: Location, stage: str, tasks: list[Task], pending: list[Task], observer: Observer
+    ) -> None:
+        self._folder = folder
+        self._stage = stage
+        self._observer = observer
+        self._task_count = len(tasks)
+        self._pending = {task.key for task in pending}
+        self._weight = sum(task.weight for task in tasks)
+        self._weight_done = self._weight - sum(task.weight for task in pending)
+        self._tokens = 0
+        self._shown = 0.0
+
+    def begin(self) -> None:
+        weight_left = self._weight - self._weight_done
+        StageStatus(self._stage, self._task_count, sorted(self._pending), weight_left, time.time()).write(self._folder)
+        reused = self._task_count - len(self._pending)
+        self._observer.begin(self._stage, self._task_count, reused, self._weight, self._weight_done)
+
+    def add(self, task: Task, tokens: int) -> None:
+        self._pending.discard(task.key)
+        self._weight_done += task.weight
+        self._tokens += tokens
+
+    def show_now_and_then(self) -> None:
+        if time.monotonic() - self._shown >= _LOOK_SECONDS:
+            self.show()
+
+    def show(self) -> None:
+        under_way = [found for key, found in running(self._folder, self._stage).items() if key in self._pending]
+        weight = self._weight_done + sum(progress.weight for progress in under_way)
+        tokens = self._tokens + sum(progress.tokens for progress in under_way)
+        self._observer.advance(weight, tokens)
+        self._shown = time.monotonic()
+
+
+def _unpack(data: bytes, result_type: type[R]) -> tuple[R, int]:
+    """A receipt's result and tokens."""
+    receipt = msgspec.json.decode(data, type=Receipt)
+    return msgspec.json.decode(receipt.result, type=result_type), receipt.tokens
+
+
+def _task(folder: Location, stage: str, number: int, assignment: Assignment) -> Task:
+    work_type = type(assignment.work)
+    return Task(
+        folder=str(folder),
+        stage=stage,
+        key=assignment.key or str(number),
+        work=f"{work_type.__module__}:{work_type.__name__}",
+        payload=msgspec.json.encode(assignment.work),
+        weight=assignment.weight,
+        frees=assignment.frees,
+    )

@@ -1,31 +1,30 @@
-"""A task, and the files by which any process on the shared file system knows how it stands.
+"""A task, and the files by which any process that sees the work folder knows how it stands.
 
 A task is done when its receipt exists. It writes the receipt last, and frees its inputs only after that, so it may
 run twice at once or again later.
 """
 
 import importlib
-import os
 import socket
 import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Struct
 
 from lmshard.errors import explain
-from lmshard.format.atomic import write_file
+from lmshard.storage import Location, locate
 
-DONE, RUNNING, FAILED, SCRATCH = "done", "running", "failed", "scratch"
+DONE, RUNNING, FAILED = "done", "running", "failed"
+IN_USE = "in-use"  # a file that goes with the work folder, by which a straggler learns that its job is over
 _REPORT_SECONDS = 0.5
 
 
-class Progress(Struct):
+class TaskProgress(Struct):
     weight: int = 0  # how much of the task's weight is done
-    tokens: int = 0
+    tokens: int = 0  # only counted here, to show a rate
     host: str = ""
 
 
@@ -35,6 +34,14 @@ class Receipt(Struct):
     result: msgspec.Raw
 
 
+class SharedInput(NamedTuple):
+    """A file below the work folder that tasks `first` to `last` of a stage read. The last of them to end removes it."""
+
+    name: str
+    first: int
+    last: int
+
+
 class Task(Struct, frozen=True, gc=False):
     folder: str
     stage: str
@@ -42,30 +49,35 @@ class Task(Struct, frozen=True, gc=False):
     work: str  # "module:Class" of a Struct with a method run(report)
     payload: bytes  # that Struct as JSON
     weight: int  # in bytes, roughly
-    frees: Sequence[tuple[str, int, int]] = ()  # a file, and the first and last task of this stage to need it
+    frees: Sequence[SharedInput] = ()
 
     @property
     def name(self) -> str:
         return f"{self.stage}.{self.key}"
 
-    def path(self, state: str) -> Path:
-        return Path(self.folder, DONE, self.stage, self.key) if state == DONE else Path(self.folder, state, self.name)
+    @property
+    def receipt_file(self) -> Location:
+        return receipts_folder(locate(self.folder), self.stage) / self.key
+
+    @property
+    def progress_file(self) -> Location:
+        return locate(self.folder) / RUNNING / self.name
 
     def receipt(self) -> bytes | None:
         try:
-            return self.path(DONE).read_bytes()
+            return self.receipt_file.read()
         except FileNotFoundError:
             return None
 
 
-Listener = Callable[[Progress], None]
-Outcomes = Generator[tuple[Task, bytes] | None, None, None]
+Listener = Callable[[TaskProgress], None]
+Completions = Generator[tuple[Task, bytes] | None, None, None]
 
 
 class Executor(Protocol):
     shares_memory: bool  # whether workers inherit what the driver has loaded
 
-    def run(self, tasks: Sequence[Task]) -> Outcomes:
+    def run(self, tasks: Sequence[Task]) -> Completions:
         """Yield each task with its receipt as it ends, and None now and then. Closing this stops the rest."""
 
     def close(self) -> None: ...
@@ -75,18 +87,24 @@ class Report:
     """How a running task says how far it has got."""
 
     def __init__(self, task: Task, listener: Listener | None) -> None:
-        self._task, self._listener, self._due = task, listener, 0.0
         self.tokens = 0
+        self._task = task
+        self._listener = listener
+        self._due = 0.0
 
     def __call__(self, weight: int, tokens: int) -> None:
         self.tokens = tokens
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + _REPORT_SECONDS
-            progress = Progress(min(weight, self._task.weight), tokens, socket.gethostname())
-            scratch = Path(self._task.folder, SCRATCH)
-            write_file(self._task.path(RUNNING), msgspec.json.encode(progress), scratch, durable=False)
-            if self._listener:
-                self._listener(progress)
+        if time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + _REPORT_SECONDS
+        progress = TaskProgress(min(weight, self._task.weight), tokens, socket.gethostname())
+        self._task.progress_file.write(msgspec.json.encode(progress), durable=False)
+        if self._listener:
+            self._listener(progress)
+
+
+def receipts_folder(folder: Location, stage: str) -> Location:
+    return folder / DONE / stage
 
 
 def run_task(task: Task, listener: Listener | None = None) -> bytes | None:
@@ -98,21 +116,23 @@ def run_task(task: Task, listener: Listener | None = None) -> bytes | None:
         except Exception as error:
             # A twin may have finished first, and freed what this one was reading.
             receipt = task.receipt()
-            if receipt is None and os.path.isdir(os.path.join(task.folder, SCRATCH)):
+            if receipt is None and (locate(task.folder) / IN_USE).is_file():
                 raise (explain(error) if isinstance(error, OSError) else error) from None
         finally:
             with suppress(OSError):
-                task.path(RUNNING).unlink()
+                task.progress_file.remove()
     if receipt is not None:
         free_inputs(task)
     return receipt
 
 
 def free_inputs(task: Task) -> None:
-    done = task.path(DONE).parent
-    for name, first, last in task.frees:
-        if all((done / str(key)).exists() for key in range(last, first - 1, -1)):
-            Path(task.folder, name).unlink(missing_ok=True)
+    folder = locate(task.folder)
+    receipts = receipts_folder(folder, task.stage)
+    for shared in task.frees:
+        readers = range(shared.last, shared.first - 1, -1)  # the last is the likeliest not to be done
+        if all((receipts / str(key)).is_file() for key in readers):
+            (folder / shared.name).remove()
 
 
 def _attempt(task: Task, report: Report) -> bytes:
@@ -121,14 +141,16 @@ def _attempt(task: Task, report: Report) -> bytes:
     report(0, 0)
     result = msgspec.Raw(msgspec.json.encode(work.run(report)))
     receipt = msgspec.json.encode(Receipt(task.weight, report.tokens, result))
-    write_file(task.path(DONE), receipt, Path(task.folder, SCRATCH))
+    task.receipt_file.write(receipt)
     return receipt
 
 
-def running(folder: Path, stage: str) -> dict[str, Progress]:
+def running(folder: Location, stage: str) -> dict[str, TaskProgress]:
     """The tasks of a stage that have begun and not ended, by key."""
     found = {}
-    for path in (folder / RUNNING).glob(f"{stage}.*"):
-        with suppress(OSError, msgspec.DecodeError):
-            found[path.name.rpartition(".")[2]] = msgspec.json.decode(path.read_bytes(), type=Progress)
+    for name in (folder / RUNNING).names():
+        its_stage, _, key = name.rpartition(".")
+        if its_stage == stage:
+            with suppress(OSError, msgspec.DecodeError):  # it may end while we look
+                found[key] = msgspec.json.decode((folder / RUNNING / name).read(), type=TaskProgress)
     return found

@@ -3,6 +3,7 @@
 python -m scripts.bench.scale OUT FILES TOKENS [--shuffle]
 """
 
+import dataclasses
 import json
 import resource
 import sys
@@ -15,8 +16,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lmshard.encode.documents import KEY_END
-from lmshard.jobs.commit import Written
+from lmshard.encode.documents import HASH_END
+from lmshard.jobs.commit import Written, finished_file
+from lmshard.jobs.output import claim
 from lmshard.jobs.tokenize.assemble import AssembleShard
 from lmshard.jobs.tokenize.encode_unit import FileSummary, PartSummary, UnitSummary
 from lmshard.jobs.tokenize.job import build_dataset
@@ -24,12 +26,13 @@ from lmshard.jobs.tokenize.parts import Slice, finish_part, total_tokens
 from lmshard.jobs.tokenize.plan import make_plan
 from lmshard.jobs.tokenize.shuffle import MergeRuns, SortStretch
 from lmshard.jobs.tokenize.validation import Candidates, FindCandidates
-from lmshard.options.jobs import TokenizeOptions
-from lmshard.runner.observer import Observer
+from lmshard.observer import Observer
+from lmshard.options.commands import TokenizeOptions
 from lmshard.runner.stages import Stages
-from lmshard.runner.task import Outcomes, Receipt, Task
-from lmshard.runner.workspace import FINISHED, Workspace, open_workspace
+from lmshard.runner.task import Completions, Receipt, Task
+from lmshard.runner.workspace import Workspace
 from lmshard.sources.inputs import Input
+from lmshard.storage import locate
 from scripts.bench.harness import Bench, Results, output
 
 DOCUMENT = 1000
@@ -44,7 +47,7 @@ class Pretender:
         self.tokens_a_file, self.counts, self.seconds = tokens_a_file, Counter[str](), 0.0
         self._rng, self._documents, self._runs = np.random.default_rng(0), 0, 0
 
-    def run(self, tasks: Sequence[Task]) -> Outcomes:
+    def run(self, tasks: Sequence[Task]) -> Completions:
         if tasks[0].stage == "shuffle-0":
             self._documents, self._runs = 0, len(tasks)
         for task in tasks:
@@ -67,10 +70,10 @@ class Pretender:
 
     def FindCandidates(self, payload: bytes) -> Candidates:
         work = msgspec.json.decode(payload, type=FindCandidates)
-        counts = self._rng.binomial([piece.documents for piece in work.slices], work.bound / KEY_END)
+        counts = self._rng.binomial([piece.documents for piece in work.slices], work.bound / HASH_END)
         entries = np.zeros(counts.sum(), work.store.columns)
-        entries["end"], entries["key"] = DOCUMENT, self._rng.integers(work.bound, size=len(entries))
-        with open(work.store.path(work.name), "wb") as file:  # the driver does read this index
+        entries["end"], entries["content_hash"] = DOCUMENT, self._rng.integers(work.bound, size=len(entries))
+        with work.store.writing(work.name) as file:  # the driver does read this index
             finish_part(file, entries, ())
         self.counts.update(reads=len(work.slices) + 1, files=1)
         return Candidates(Slice(work.name, len(entries) * DOCUMENT, len(entries)), counts.tolist())
@@ -93,9 +96,9 @@ class Pretender:
         work = msgspec.json.decode(payload, type=AssembleShard)
         tokens = min(work.stop, total_tokens(work.slices)) - work.start
         for folder in ("shards", "index"):  # the driver does move these
-            Path(work.store.folder, FINISHED, f"{folder}-{work.key}").touch()
+            Path(str(finished_file(locate(work.store.folder), folder, work.task))).touch()
         self.counts.update(reads=len(work.slices), files=2, shards=1)
-        return Written(work.key, tokens, 0, tokens, tokens // DOCUMENT, dict.fromkeys(("shards", "index"), "0" * 32))
+        return Written(work.task, tokens, 0, tokens, tokens // DOCUMENT, dict.fromkeys(("shards", "index"), "0" * 32))
 
 
 def simulate(out: Path, files: int, tokens: int, shuffle: bool) -> dict[str, Any]:
@@ -105,11 +108,11 @@ def simulate(out: Path, files: int, tokens: int, shuffle: bool) -> dict[str, Any
         for n in range(files)
     ]
     plan, executor, began = (
-        msgspec.structs.replace(plan, inputs=inputs),
+        dataclasses.replace(plan, inputs=inputs),
         Pretender(tokens // files),
         time.perf_counter(),
     )
-    with open_workspace(out, plan.request, overwrite=True, successor=False) as workspace:
+    with claim(locate(out), plan.request, overwrite=True, successor=False) as workspace:
         assert isinstance(workspace, Workspace)
         manifest = build_dataset(plan, Stages(workspace, executor, Observer(), workers=4096, successor=False))
     assert manifest["accounting"]["tokens"] == tokens

@@ -12,6 +12,7 @@ from lmshard.cli import cli
 from tests.support import decoded, finish, run, run_json, spawn, write
 
 
+@pytest.mark.slow
 def test_help_imports_nothing_heavy():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "lmshard", "tokenize", "--help"], capture_output=True, text=True
@@ -26,6 +27,7 @@ def test_each_command_has_an_example(name):
     assert f"\n    lmshard {name} " in run(name, "--help").stdout
 
 
+@pytest.mark.slow
 def test_progress_is_plain_lines_on_stderr_and_results_go_to_stdout(tokenize, corpus):
     out, err = finish(spawn(*tokenize.arguments(corpus)))
     assert "tokens/s" in err
@@ -35,6 +37,7 @@ def test_progress_is_plain_lines_on_stderr_and_results_go_to_stdout(tokenize, co
     assert run_json(*tokenize.arguments(corpus))["accounting"]["documents"] == 600
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar(tokenize, corpus):
     ours, theirs = pty.openpty()
     with suppress(AttributeError):

@@ -35,7 +35,7 @@ def cluster():
 def test_the_same_bytes_as_a_local_run_though_a_node_is_lost(tokenize, tmp_path, cluster, flags, local):
     arguments, out = tokenize.arguments(*flags, "--executor", "ray", "--engine", "reference"), tokenize.out
     process = spawn(*arguments, env={"RAY_ADDRESS": cluster.address})
-    wait_for(lambda: len(receipts(out)) > 2 and len(list(out.glob("lmshard-work/*/running/*"))) == 2)
+    wait_for(lambda: len(receipts(out)) > 2 and len(list(out.glob("lmshard-work/*/running/[!.]*"))) == 2)
     cluster.remove_node(cluster.second, allow_graceful=False)
     assert not (out / "manifest.json").exists()
     finish(process)

@@ -316,10 +316,12 @@ def assert_submitted(line):
 
 @EACH_FORM
 @pytest.mark.parametrize("line", [TOKENIZE, PACK])
+@pytest.mark.slow
 def test_slurm_options(form, line):
     assert_submitted(f"{line} {form(DETACHED | {f'slurm_{key}': value for key, value in SLURM.items()})}")
 
 
+@pytest.mark.slow
 def test_pack_shares_the_executor_settings_of_a_config():
     keys = DETACHED | {"slurm": SLURM, "out": "text", "pack": {"out": "out", "seq_len": 16}}
     assert_submitted(f"pack {config(keys)}")
@@ -435,7 +437,7 @@ def key_paths(value, prefix=""):
     return set(children).union(*(key_paths(item, path) for path, item in children.items()))
 
 
-@pytest.mark.parametrize("name", JSON_RUNS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow) if "--detach" in n else n for n in JSON_RUNS])
 def test_json_keys(folder, name):
     write_bare(folder / "bare", [np.arange(9, dtype=np.uint16)] * 2)
     *before, last = JSON_RUNS[name]
@@ -505,6 +507,7 @@ def test_a_usage_error_exits_with_2(folder, line):
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+@pytest.mark.slow
 def test_an_interrupt_exits_with_130(how):
     process = spawn("tokenize", "-", "-o", "out", "--kind", "text", stdin=subprocess.PIPE)
     try:

@@ -79,6 +79,7 @@ def test_stock_templates_agree_with_their_tagged_twins(chat, tiny, name, vocabul
         assert all(ENDS[name] in run[-12:] or run.endswith(ENDS[name]) for run in trained(data, number))
 
 
+@pytest.mark.slow
 def test_the_tokenizers_own_template(tokenize, tmp_path):
     records = [*conversations(30), {"messages": turns("a\x04b", "dropped \x04 byte")}]
     data = tokenize(write_jsonl(tmp_path / "a.jsonl", records), "--tokenizer", SMOL, "--val-tokens", 0)
@@ -195,6 +196,7 @@ def test_a_tokenizer_without_a_template(tokenize, tmp_path):
         ("alpaca_en_demo.json", 999),
     ],
 )
+@pytest.mark.slow
 def test_real_files(chat, tiny, name, count):
     path = real(f"chat/{name}")
     data = chat(path)

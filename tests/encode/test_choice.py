@@ -20,6 +20,7 @@ def prompt(record):
     )
 
 
+@pytest.mark.slow
 def test_the_letter_is_tokenized_in_context(tokenize, tmp_path):
     data = tokenize(write_jsonl(tmp_path / "q.jsonl", [QUESTION | {"answer": "A"}]), "--tokenizer", vocabularies.GPT2)
     batch = next(lmshard.Loader(data, split="val", seq_len=40))

@@ -1,6 +1,7 @@
 """Token ids against the reference tokenizers."""
 
 import json
+import os
 import random
 
 import numpy as np
@@ -35,6 +36,7 @@ def hard_texts(texts):
         ("FacebookAI/xlm-roberta-base", "reference"),
     ],
 )
+@pytest.mark.slow
 def test_hub_tokenizers(tokenize, tmp_path, hard_texts, name, engine):
     data = tokenize(write_jsonl(tmp_path / "a.jsonl", hard_texts), "--tokenizer", name, "--val-tokens", 0)
     auto = AutoTokenizer.from_pretrained(name)
@@ -46,6 +48,7 @@ def test_hub_tokenizers(tokenize, tmp_path, hard_texts, name, engine):
     assert tokenize.result.stderr.count("AutoTokenizer gives other ids") == (name == SMOL) or engine == "reference"
 
 
+@pytest.mark.slow
 def test_the_file_that_autotokenizer_departs_from_can_be_chosen(tokenize, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", ["in 2024   12345"])
     by_name = tokenize(source, "--tokenizer", SMOL, "--val-tokens", 0)
@@ -64,6 +67,7 @@ def test_the_file_that_autotokenizer_departs_from_can_be_chosen(tokenize, tmp_pa
     ],
     ids=["qwen", "llama3", "llama2"],
 )
+@pytest.mark.slow
 def test_tokenizer_files(tokenize, tmp_path, hard_texts, make, eos, dtype):
     path, texts = make(tmp_path / "t.json"), [*hard_texts, "<s> |||IP_ADDRESS||| <think>"]
     data = tokenize(write_jsonl(tmp_path / "a.jsonl", texts), "--tokenizer", path, "--val-tokens", 0)
@@ -71,6 +75,12 @@ def test_tokenizer_files(tokenize, tmp_path, hard_texts, make, eos, dtype):
     reference.encode_special_tokens = True
     assert ids(data) == [[*encoding.ids, reference.token_to_id(eos)] for encoding in reference.encode_batch(texts)]
     assert (data.dtype, data.manifest["engine"]["name"]) == (dtype, "fastokens")
+
+
+def test_loading_an_engine_leaves_the_environment_alone(tiny, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    assert Engine(tiny.read_text(), parse_special=False, fast=True).name == "fastokens"
+    assert os.environ == {}
 
 
 def test_both_engines_give_the_same_bytes(tokenize, corpus):
@@ -85,6 +95,7 @@ def test_an_eos_of_id_zero(dataset):
 
 
 @pytest.mark.parametrize(("last", "dtype"), [(65_535, "uint16"), (65_536, "uint32")])
+@pytest.mark.slow
 def test_an_added_token_decides_the_type(tokenize, tmp_path, tiny, last, dtype):
     source = json.loads(tiny.read_text())
     source["model"]["vocab"] |= {f"filler{n}": n for n in range(len(source["model"]["vocab"]), last)}
@@ -127,6 +138,7 @@ def test_special_token_text(tokenize, tmp_path):
     assert len(parsed.documents()) == 1
 
 
+@pytest.mark.slow
 def test_special_token_text_that_the_reference_cannot_keep_is_counted(tokenize, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", ["a </s> b", "plain \U0010fffd"])
     data = tokenize(source, "--tokenizer", "FacebookAI/xlm-roberta-base", "--val-tokens", 0)
@@ -167,6 +179,7 @@ def test_a_changed_tokenizer_file_is_not_served_from_the_cache(tokenize, tmp_pat
     assert len(ids(tokenize(source, "--tokenizer", path))[0]) == 2 < len(before[0])
 
 
+@pytest.mark.slow
 def test_bad_tokenizers(tokenize, tmp_path, corpus):
     assert "does not exist" in tokenize.error(corpus, "--tokenizer", tmp_path / "none.json")
     assert "cannot be loaded" in tokenize.error(corpus, "--tokenizer", write(tmp_path / "t.json", "{}"))

@@ -12,6 +12,7 @@ from tests.vocabularies import template
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst", "a.parquet"])
+@pytest.mark.slow
 def test_a_dry_run_predicts_the_run_and_writes_nothing(tokenize, tmp_path, name):
     texts = library_texts(9000)
     data = jsonl(texts)

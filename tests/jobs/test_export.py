@@ -26,6 +26,7 @@ def export(data, tmp_path, form, *flags, code=0):
     return result.stderr if code else tmp_path / form
 
 
+@pytest.mark.slow
 def test_megatron(data, tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDataset
 
@@ -36,6 +37,7 @@ def test_megatron(data, tmp_path):
         assert theirs.document_indices.tolist() == list(range(len(theirs) + 1))
 
 
+@pytest.mark.slow
 def test_datatrove(data, tmp_path):
     from datatrove.utils.dataset import DatatroveFolderDataset
 
@@ -56,6 +58,7 @@ def test_datatrove(data, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_olmo(data, tmp_path):
     from olmo_core.data.utils import iter_document_indices, load_array_slice
 
@@ -64,6 +67,7 @@ def test_olmo(data, tmp_path):
     assert [load_array_slice(*span, data.dtype.type).tolist() for span in spans] == ids(data)
 
 
+@pytest.mark.slow
 def test_llmc_by_its_layout(data, tmp_path):
     if data.dtype != "uint16":
         assert "uint16" in export(data, tmp_path, "llmc", code=1)
@@ -78,6 +82,7 @@ def test_llmc_by_its_layout(data, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["text", "chat", "packed", "choice"])
+@pytest.mark.slow
 def test_parquet(dataset, chat_dataset, choice_dataset, tmp_path, kind):
     import datasets
 

@@ -6,10 +6,12 @@ import pytest
 
 import lmshard
 from lmshard.jobs.pack.job import pack as pack_job
-from lmshard.jobs.pack.placement import STRATEGIES, best_fit, greedy
-from lmshard.options.jobs import PackOptions, RunOptions
-from lmshard.runner.observer import Observer
+from lmshard.jobs.pack.placement import best_fit, greedy
+from lmshard.observer import Observer
+from lmshard.options.commands import PackOptions
 from tests.support import files, pack, rows, run, run_json, write_jsonl
+
+STRATEGIES = ("best-fit", "greedy", "pad", "concat")
 
 
 def plain_best_fit(sizes, length):
@@ -63,7 +65,7 @@ def test_every_token_is_packed_or_reported(dataset, chat_dataset, tmp_path, kind
         shard_tokens=5000,
         group_documents=70,
     )
-    report = pack_job(options, RunOptions(), Observer()).manifest["packing"]
+    report = pack_job(options, Observer()).manifest["packing"]
     packed, cut, dropped, untrainable = lmshard.open(tmp_path / "p"), 0, 0, 0
     for split in source.splits:
         pieces = defaultdict(list)

@@ -11,7 +11,7 @@ import pytest
 
 import lmshard
 from lmshard.runner import stages, task, workspace
-from lmshard.runner.executors.local import LocalExecutor
+from lmshard.storage import locate
 from tests.support import (
     conversations,
     decoded,
@@ -31,15 +31,8 @@ from tests.vocabularies import template
 SLOW = ("--engine", "reference", "--workers", 2, "--shard-tokens", "500k")
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory, texts):
-    return write_jsonl(
-        tmp_path_factory.mktemp("large") / "a.jsonl", [f"{n} {text}" for n in range(30) for text in texts]
-    )
-
-
-def workers_of(process):
-    return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
+def children_of(pid):
+    return [int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
 
 
 def is_gone(pid):
@@ -64,17 +57,19 @@ def assert_unfinished(out):
         ("worker", signal.SIGKILL, 1, "killed by SIGKILL"),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_worker_and_resumes(tokenize, large, victim, how, code, message):
     arguments, out = tokenize.arguments(large, *SLOW), tokenize.out
     process = spawn(*arguments, start_new_session=True)
     wait_for(lambda: len(receipts(out)) >= 3)
-    workers = workers_of(process)
+    workers = children_of(process.pid)
     os.kill({"driver": process.pid, "group": -process.pid, "worker": workers[0]}[victim], how)
     assert message in finish(process, code)[1]
     wait_for(lambda: all(map(is_gone, workers)))
     assert_unfinished(out)
     assert not (out / "shards").exists()
-    assert (workspace.read_job(out).boot is None) == (code == 130)  # an orderly end flushes its parts
+    record = workspace.read_record(locate(out / "lmshard-work"))
+    assert (record.boot is None) == (code == 130)  # an orderly end flushes its parts
     done = len(receipts(out))
     assert run_json("status", out)["done"] == done
     resumed = tokenize(large, "--shard-tokens", "500k", "--workers", 3, out=out)
@@ -82,6 +77,7 @@ def test_a_killed_run_leaves_no_worker_and_resumes(tokenize, large, victim, how,
     assert files(resumed) == files(tokenize(large, "--shard-tokens", "500k"))
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_while_the_first_lives(tokenize, large):
     arguments, out = tokenize.arguments(large, *SLOW), tokenize.out
     first = spawn(*arguments)
@@ -99,6 +95,7 @@ def test_a_second_run_is_refused_while_the_first_lives(tokenize, large):
     assert run_json("status", out)["state"] == "done"
 
 
+@pytest.mark.slow
 def test_a_full_disk(tokenize, large):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (900_000, 900_000))
@@ -114,21 +111,8 @@ class Crash(BaseException):
     pass
 
 
-@pytest.fixture
-def inline(monkeypatch):
-    """Run tasks in this process, and list them."""
-    seen = []
-
-    def run_here(self, tasks):
-        for each in tasks:
-            seen.append(each)
-            yield each, task.run_task(each)
-
-    monkeypatch.setattr(LocalExecutor, "run", run_here)
-    return seen
-
-
 @pytest.mark.parametrize("command", ["tokenize", "pack"])
+@pytest.mark.slow
 def test_a_crash_at_every_rename_and_removal(tokenize, tmp_path, chat_dataset, inline, monkeypatch, command):
     source = write(tmp_path / "a.jsonl", jsonl(conversations(12)) + b"broken\n")
     flags = (
@@ -185,7 +169,7 @@ def test_a_task_may_run_again_at_any_time(tokenize, corpus, inline, monkeypatch)
             receipts_seen = iter([None, each.receipt()])
             with monkeypatch.context() as patch:
                 patch.setattr(task.Task, "receipt", lambda _, seen=receipts_seen: next(seen))
-                assert msgspec.json.decode(task.run_task(each)) == msgspec.json.decode(each.path("done").read_bytes())
+                assert msgspec.json.decode(task.run_task(each)) == msgspec.json.decode(each.receipt_file.read())
 
     monkeypatch.setattr(stages.Stages, "run", rerunning)
     data = tokenize(corpus, "--shuffle", "--shard-tokens", "20k")
@@ -195,6 +179,7 @@ def test_a_task_may_run_again_at_any_time(tokenize, corpus, inline, monkeypatch)
 
 
 @pytest.mark.parametrize(("flags", "most"), [([], 1.25), (["--shuffle"], 2.25)])
+@pytest.mark.slow
 def test_peak_disk(tokenize, large, inline, monkeypatch, flags, most):
     sizes, replace = [], os.replace
 
@@ -207,6 +192,7 @@ def test_peak_disk(tokenize, large, inline, monkeypatch, flags, most):
     assert max(sizes) < most * sizes[-1]
 
 
+@pytest.mark.slow
 def test_a_rerun_says_that_it_is_done_or_names_the_difference(tokenize, tmp_path):
     source, out = write_jsonl(tmp_path / "a.jsonl", ["a", "b"]), tmp_path / "out"
     before = files(tokenize(source, out=out))

@@ -9,6 +9,7 @@ from tests.support import conversations, files, rows, write_jsonl
 from tests.vocabularies import template
 
 
+@pytest.mark.slow
 def test_a_corpus_sorted_by_source_comes_out_uniform(tokenize, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", [f"source {n // 2000}" for n in range(20_000)])  # copies must part, too
     order = np.array(rows(tokenize(source, "--shuffle", "--val-tokens", 0, "--shard-tokens", "9k"))) - 1

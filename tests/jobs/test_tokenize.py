@@ -25,6 +25,7 @@ def test_the_layout_can_be_read_with_numpy_alone(dataset):
 
 
 @pytest.mark.parametrize("flags", [[], ["--shuffle"]])
+@pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_bytes(tokenize, tmp_path, texts, flags):
     source = write_jsonl(tmp_path / "a.jsonl", [f"{n} {text}" for n in range(12) for text in texts])
     made = [tokenize(source, "--workers", workers, "--shard-tokens", "200k", *flags) for workers in (1, 2, 5)]
@@ -99,6 +100,7 @@ def test_one_huge_document_does_not_take_the_corpus_for_validation(tokenize, tmp
     assert 0 < len(data.tokens("val")) < 100
 
 
+@pytest.mark.slow
 def test_validation_samples_all_of_a_sorted_corpus_and_shares_no_text_with_training(tokenize, tmp_path):
     texts = [f"topic {topic} text {n % 700}" for topic in range(10) for n in range(1400)]
     source = write_jsonl(tmp_path / "a.jsonl", texts)

@@ -88,6 +88,7 @@ def test_tokens_beyond_two_to_the_32(tmp_path):
     assert next(loader)["input_ids"].tolist() == [[203, 30, 31, 32, 33, 0, 0]]
 
 
+@pytest.mark.slow
 def test_many_shards_under_a_low_limit_of_open_files(tmp_path):
     write_bare(tmp_path, np.arange(30_000, dtype="uint16").reshape(300, 100), first=1)
     program = """

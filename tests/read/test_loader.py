@@ -104,6 +104,12 @@ def test_a_short_length_ends_with_the_epoch(data):
     assert loader.skipped_tokens == 103
 
 
+def test_samples_per_epoch(data, mixture):
+    assert Loader(data, 16, 4, rank=1, world_size=2).samples_per_epoch == 103
+    assert Loader(data, 16, split="val").samples_per_epoch == 4
+    assert Loader(mixture, 16).samples_per_epoch == 103 + 11 + 40
+
+
 def test_validation_scores_every_target_once(data):
     loaders = ranks(data, 3, 1, split="val")
     for _ in range(2):
@@ -197,6 +203,7 @@ def test_a_mixtures_validation_runs_the_sources_in_turn(mixture):
     assert next(ranks(mixture, 1, 13, split="val")[0])["source_ids"].tolist() == [0] * 4 + [1] * 4 + [2] * 4 + [-1]
 
 
+@pytest.mark.slow
 def test_bad_mixtures(mixture, dataset, tokenize, corpus):
     with pytest.raises(LmshardError, match="no epochs"):
         Loader(mixture, 16, epochs=1)

@@ -144,6 +144,7 @@ def test_a_long_array_is_streamed(tokenize, tmp_path):
     assert tokenize.texts(write(tmp_path / "a.json", json.dumps([{"text": t, "n": 1.5e10} for t in texts]))) == texts
 
 
+@pytest.mark.slow
 def test_a_40_mb_line(tokenize, tmp_path):
     data = tokenize(write_jsonl(tmp_path / "a.jsonl", ["a", " self" * 8_000_000, "b"]), "--val-tokens", 0)
     assert [len(document.tokens) for document in data.documents()] == [2, 8_000_001, 2]
@@ -151,6 +152,7 @@ def test_a_40_mb_line(tokenize, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["members.jsonl.gz", "a.parquet", "a.csv"])
+@pytest.mark.slow
 def test_standard_input(tokenize, tmp_path, name):
     arguments = tokenize.arguments("-", "--val-tokens", 0)
     with subprocess.Popen(["cat", write(tmp_path / name, FORMS[name])], stdout=subprocess.PIPE) as cat:
@@ -160,12 +162,14 @@ def test_standard_input(tokenize, tmp_path, name):
         assert "cannot resume" in finish(spawn(*arguments, stdin=file), code=1)[1]
 
 
+@pytest.mark.slow
 def test_an_endless_pipe_with_a_limit(tokenize):
     with subprocess.Popen(["yes", '{"text": "again"}'], stdout=subprocess.PIPE) as endless:
         finish(spawn(*tokenize.arguments("-", "--max-docs", 5, "--val-tokens", 0), stdin=endless.stdout))
     assert decoded(lmshard.open(tokenize.out)) == ["again"] * 5
 
 
+@pytest.mark.slow
 def test_saved_datasets(tokenize, tmp_path):
     import datasets
 
@@ -188,6 +192,7 @@ def test_saved_datasets(tokenize, tmp_path):
         ("parquet-forms/alltypes_tiny_pages.parquet", "string_col", 0),
     ],
 )
+@pytest.mark.slow
 def test_real_files(tokenize, name, field, blank):
     path = real(name)
     if name.endswith("parquet"):

@@ -94,6 +94,7 @@ def test_only_the_text_column_is_fetched(tokenize, server, texts):
     assert server.sent < len(server.files["/a.parquet"]) // 8
 
 
+@pytest.mark.slow
 def test_s3(tokenize, texts):
     import boto3
     from moto.server import ThreadedMotoServer

@@ -9,7 +9,7 @@ from lmshard.encode.chat.control import ControlTokens
 from lmshard.encode.chat.conversation import Conversation, bad, parse_conversation
 from lmshard.encode.chat.offsets import Aligner, Span, tokens_under
 from lmshard.encode.chat.template import ChatTemplate, Rendering
-from lmshard.encode.documents import Encoded, Encoding, content_hashes, frame, row_array
+from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.format.events import BadRecord, Event
 from lmshard.format.layout import Array
@@ -25,11 +25,13 @@ class _Rendered(NamedTuple):
 
 
 class ChatEncoder:
-    def __init__(self, text: str, encoding: Encoding, fast: bool) -> None:
-        assert encoding.chat
-        self.engine, self._encoding, self._train_on = Engine(text, True, fast), encoding, encoding.chat.train_on
-        variables, now = dict(encoding.chat.variables), encoding.chat.now
-        self._templates = {name: ChatTemplate(source, variables, now) for name, source in encoding.chat.templates}
+    def __init__(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> None:
+        assert settings.chat
+        self.engine = Engine(tokenizer_json, parse_special=True, fast=fast)
+        self._settings = settings
+        self._train_on = settings.chat.train_on
+        variables, now = dict(settings.chat.variables), settings.chat.now
+        self._templates = {name: ChatTemplate(source, variables, now) for name, source in settings.chat.templates}
         if self._train_on != "all":
             for template in self._templates.values():
                 template.learn_turns([token.content for token in self.engine.added_tokens.values()])
@@ -46,10 +48,10 @@ class ChatEncoder:
             except RecursionError:
                 events.append(Event(row, "too_deep", "the record is nested too deeply. Flatten it"))
         texts = [item.text for item in rendered]
-        keys = content_hashes(texts, self._encoding.seed)
-        flat = engine.encode(texts, keys)
+        hashes = content_hashes(texts, self._settings.seed)
+        flat = engine.encode(texts, hashes)
 
-        kept, documents, masks = [], [flat.ids[:0]], [np.zeros(0, bool)]
+        kept, documents, masks = [], [], []
         for place, (item, fast_ids) in enumerate(zip(rendered, np.split(flat.ids, np.cumsum(flat.lengths)[:-1]))):
             ids, mask = self._masked(item, fast_ids)
             if not mask[1:].any():
@@ -60,11 +62,12 @@ class ChatEncoder:
             kept.append(place)
             documents.append(ids)
             masks.append(mask)
-        lengths = np.array([len(ids) for ids in documents[1:]], np.int64)
-        tokens, _ = frame(np.concatenate(documents), lengths, self._encoding.dtype, None, None)
-        columns = {"first_trained": np.array([mask[1:].argmax() + 1 for mask in masks[1:]], np.int64)}
+        lengths = np.array([len(ids) for ids in documents], np.int64)
+        no_ids, no_mask = flat.ids[:0], np.zeros(0, bool)  # for a batch that keeps nothing
+        tokens, _ = frame(np.concatenate([no_ids, *documents]), lengths, self._settings.dtype, None, None)
+        columns = {"first_trained": np.array([mask[1:].argmax() + 1 for mask in masks], np.int64)}
         numbers = row_array([rendered[place].row for place in kept])
-        return Encoded(numbers, tokens, lengths, keys[kept], np.concatenate(masks), columns, events)
+        return Encoded(numbers, tokens, lengths, hashes[kept], np.concatenate([no_mask, *masks]), columns, events)
 
     def _masked(self, item: _Rendered, ids: Array) -> tuple[Array, Array]:
         if item.disguised:
@@ -80,7 +83,7 @@ class ChatEncoder:
     def _render(self, row: int, conversation: Conversation) -> _Rendered:
         if not conversation.messages:
             raise BadRecord("blank", "")
-        disguised = not self._encoding.parse_special and self._control.spelled_in(conversation)
+        disguised = not self._settings.parse_special and self._control.spelled_in(conversation)
         if disguised:
             conversation = Conversation(*map(self._control.disguise, conversation))
         template = self._templates["tool_use" if conversation.tools and "tool_use" in self._templates else "default"]
@@ -92,9 +95,16 @@ class ChatEncoder:
             raise bad("a JSON string inside the record has a lone surrogate escape. Fix the record") from None
         if disguised and "\\udbfc" in rendering.text:
             raise bad("a tool call spells a control token, which this template would garble. Remove it")
-        answers = [] if self._train_on == "all" else list(template.answers(conversation, rendering))
-        spans = [span for place, span in answers if self._train_on == "assistant" or place == answers[-1][0]]
-        return _Rendered(row, rendering.text, sorted(span for span in spans if span[0] < span[1]), disguised)
+        return _Rendered(row, rendering.text, self._trained_spans(template, conversation, rendering), disguised)
+
+    def _trained_spans(self, template: ChatTemplate, conversation: Conversation, rendering: Rendering) -> list[Span]:
+        if self._train_on == "all":
+            return []
+        answers = list(template.answers(conversation, rendering))
+        if self._train_on == "last" and answers:
+            last_message, _ = answers[-1]
+            answers = [(message, span) for message, span in answers if message == last_message]
+        return sorted((start, end) for _, (start, end) in answers if start < end)
 
 
 def _require_rendered(conversation: Conversation, rendering: Rendering) -> None:

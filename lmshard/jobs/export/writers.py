@@ -2,19 +2,41 @@
 
 import csv
 import gzip
+import io
 import struct
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format.layout import Array
-from lmshard.read.dataset import Dataset, Split
+from lmshard.options.commands import ExportFormat
+from lmshard.read.dataset import Dataset
+from lmshard.read.split import Split
+from lmshard.storage import Location
 
 _CHUNK_TOKENS = 1 << 22
 _INT32_END = 1 << 31
+_MEGATRON_MAGIC = b"MMIDIDX\0\0"
+_MEGATRON_UINT16, _MEGATRON_INT32 = 8, 4  # its codes for the types; it has none for uint32
+_LLMC_MAGIC = 20240520
+
+
+class SplitExport(NamedTuple):
+    dataset: Dataset
+    split: Split
+    folder: Location
+    add_tokens: Callable[[int], None]  # to the progress shown
+
+    def shards(self) -> Iterator[int]:
+        """Each shard's place in the split. It counts as done when the next is asked for."""
+        for at, shard in enumerate(self.split.shards):
+            yield at
+            self.add_tokens(shard.tokens)
+
+    def file(self, at: int, suffix: str, joiner: str = "_") -> Location:
+        return self.folder / f"{self.split.name}{joiner}{self.split.shards[at].number:06}{suffix}"
 
 
 def _write_tokens(file: BinaryIO, tokens: Array, dtype: Any = None) -> None:
@@ -22,116 +44,137 @@ def _write_tokens(file: BinaryIO, tokens: Array, dtype: Any = None) -> None:
         file.write(tokens[at : at + _CHUNK_TOKENS].astype(dtype or tokens.dtype, copy=False).data)
 
 
-def _shards(split: Split) -> Iterator[tuple[int, str]]:
-    return ((at, f"{shard.number:06}") for at, shard in enumerate(split.shards))
-
-
-def write_megatron(dataset: Dataset, name: str, folder: Path) -> None:
-    split = dataset.split(name)
-    dtype, code = (np.dtype("<u2"), 8) if dataset.dtype == np.uint16 else (np.dtype("<i4"), 4)  # it has no uint32
-    if dataset.require_manifest("this format")["tokenizer"]["vocab_size"] > _INT32_END:
+def write_megatron(export: SplitExport) -> None:
+    split = export.split
+    if export.dataset.require_manifest("this format")["tokenizer"]["vocab_size"] > _INT32_END:
         raise LmshardError("Megatron's ids are int32, and this vocabulary is larger. Export as parquet.")
-    documents, numbers = len(split.index), range(len(split.shards))
-    with open(folder / f"{name}.bin", "wb") as file:
-        for at in numbers:
+    dtype = np.dtype("<u2" if export.dataset.dtype == np.uint16 else "<i4")
+    with (export.folder / f"{split.name}.bin").writing() as file:
+        for at in export.shards():
             _write_tokens(file, split.tokens.file(at), dtype)
-    with open(folder / f"{name}.idx", "wb") as file:
-        file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, documents, documents + 1))
-        for index in map(split.index.file, numbers):
-            lengths = index["end"] - index["start"]
-            if lengths.max() >= _INT32_END:
-                raise LmshardError("Megatron cannot hold a document of 2**31 tokens. Export as datatrove.")
-            file.write(lengths.astype("<i4").data)
-        for at in numbers:
-            file.write(((split.index.file(at)["start"] + split.tokens.edges[at]) * dtype.itemsize).data)
-        for first in range(0, documents + 1, _CHUNK_TOKENS):
-            file.write(np.arange(first, min(first + _CHUNK_TOKENS, documents + 1), dtype="<i8").data)
+    with (export.folder / f"{split.name}.idx").writing() as file:
+        _write_megatron_index(file, split, dtype)
 
 
-def write_llmc(dataset: Dataset, name: str, folder: Path) -> None:
-    split = dataset.split(name)
-    if dataset.dtype != np.uint16:
+def _write_megatron_index(file: BinaryIO, split: Split, dtype: np.dtype[Any]) -> None:
+    """A header, then each sequence's length, each one's byte offset, and each document's first sequence."""
+    documents = len(split.index)
+    code = _MEGATRON_UINT16 if dtype == np.uint16 else _MEGATRON_INT32
+    file.write(_MEGATRON_MAGIC + struct.pack("<QBQQ", 1, code, documents, documents + 1))
+    for at in range(len(split.shards)):
+        index = split.index.file(at)
+        lengths = index["end"] - index["start"]
+        if lengths.max() >= _INT32_END:
+            raise LmshardError("Megatron cannot hold a document of 2**31 tokens. Export as datatrove.")
+        file.write(lengths.astype("<i4").data)
+    for at in range(len(split.shards)):
+        starts = split.index.file(at)["start"] + split.tokens.edges[at]
+        file.write((starts * dtype.itemsize).data)
+    for first in range(0, documents + 1, _CHUNK_TOKENS):
+        file.write(np.arange(first, min(first + _CHUNK_TOKENS, documents + 1), dtype="<i8").data)
+
+
+def write_llmc(export: SplitExport) -> None:
+    if export.dataset.dtype != np.uint16:
         raise LmshardError(
-            f"llm.c's tokens are uint16, and these are {dataset.dtype}. Export as megatron or datatrove."
+            f"llm.c's tokens are uint16, and these are {export.dataset.dtype}. Export as megatron or datatrove."
         )
-    for at, number in _shards(split):
-        tokens, header = split.tokens.file(at), np.zeros(256, "<i4")
+    for at in export.shards():
+        tokens = export.split.tokens.file(at)
         if len(tokens) >= _INT32_END:
             raise LmshardError("An llm.c file holds under 2**31 tokens. Tokenize again with a smaller --shard-tokens.")
-        header[:3] = 20240520, 1, len(tokens)
-        with open(folder / f"{name}_{number}.bin", "wb") as file:
+        header = np.zeros(256, "<i4")
+        header[:3] = _LLMC_MAGIC, 1, len(tokens)
+        with export.file(at, ".bin").writing() as file:
             file.write(header.data)
             _write_tokens(file, tokens)
 
 
-def write_datatrove(dataset: Dataset, name: str, folder: Path) -> None:
-    split, tokenizer = dataset.split(name), dataset.require_manifest("this format")["tokenizer"]["name"]
-    for at, number in _shards(split):
-        tokens, path = split.tokens.file(at), folder / f"{name}_{number}.ds"
-        with open(path, "wb") as file:
+def write_datatrove(export: SplitExport) -> None:
+    tokenizer = export.dataset.require_manifest("this format")["tokenizer"]["name"]
+    for at in export.shards():
+        tokens = export.split.tokens.file(at)
+        with export.file(at, ".ds").writing() as file:
             _write_tokens(file, tokens)
-        path.with_suffix(".ds.index").write_bytes(split.index.file(at)["end"].astype("<u8").data)
-        power = min(4, (len(str(len(tokens))) - 1) // 3)
-        readable = f"{len(tokens) / 1000**power:.3g} {('', *'kMGT')[power]}T"
-        metadata = f"{tokenizer}|{tokens.itemsize}\n{len(tokens)}\n{readable}"
-        path.with_suffix(".ds.metadata").write_text(metadata, encoding="utf-8")
+        export.file(at, ".ds.index").write(export.split.index.file(at)["end"].astype("<u8").tobytes())
+        metadata = f"{tokenizer}|{tokens.itemsize}\n{len(tokens)}\n{_with_metric_prefix(len(tokens))}T"
+        export.file(at, ".ds.metadata").write(metadata.encode())
 
 
-def write_olmo(dataset: Dataset, name: str, folder: Path) -> None:
-    split, sources = dataset.split(name), [source.replace("\n", " ").replace("\r", " ") for source in dataset.sources]
-    for at, number in _shards(split):
-        with open(folder / f"{name}_{number}.npy", "wb") as file:  # with no header, despite the name
+def _with_metric_prefix(count: int) -> str:
+    power = min(4, (len(str(count)) - 1) // 3)
+    prefix = ("", "k", "M", "G", "T")[power]
+    return f"{count / 1000**power:.3g} {prefix}"
+
+
+def write_olmo(export: SplitExport) -> None:
+    split = export.split
+    sources = [source.replace("\n", " ").replace("\r", " ") for source in export.dataset.sources]
+    for at in export.shards():
+        with export.file(at, ".npy").writing() as file:  # with no header, despite the name
             _write_tokens(file, split.tokens.file(at))
-        with gzip.open(
-            folder / f"{name}_{number}.csv.gz", "wt", compresslevel=1, encoding="utf-8", newline=""
-        ) as table:
-            entries = enumerate(map(np.void.item, split.index.file(at)), split.index.edges[at])
-            rows = ((start, end, document, sources[file], row) for document, (start, end, file, row) in entries)
-            csv.writer(table, lineterminator="\n").writerows(rows)
+        entries = enumerate(map(np.void.item, split.index.file(at)), split.index.edges[at])
+        rows = ((start, end, document, sources[file], row) for document, (start, end, file, row) in entries)
+        target = export.file(at, ".csv.gz")
+        with target.writing() as file:
+            compressed = gzip.GzipFile(target.name, "wb", compresslevel=1, fileobj=file)
+            with io.TextIOWrapper(compressed, encoding="utf-8", newline="") as table:
+                csv.writer(table, lineterminator="\n").writerows(rows)
 
 
-def write_parquet(dataset: Dataset, name: str, folder: Path) -> None:
+def write_parquet(export: SplitExport) -> None:
     import pyarrow.parquet as pq
 
-    for at, number in _shards(dataset.split(name)):
-        tables = _tables(dataset, dataset.split(name), at)
+    for at in export.shards():
+        tables = _tables(export, at)
         first = next(tables)
-        with pq.ParquetWriter(folder / f"{name}-{number}.parquet", first.schema, compression="zstd") as writer:
+        target = export.file(at, ".parquet", joiner="-")
+        with target.writing() as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
             writer.write_table(first)
             for table in tables:
                 writer.write_table(table)
 
 
-def _tables(dataset: Dataset, split: Split, at: int) -> Iterator[Any]:
-    """A table row is a document or, padding left out, a packed row."""
+def _tables(export: SplitExport, at: int) -> Iterator[Any]:
+    """One shard, in tables of a few million tokens that never divide a packed row."""
     import pyarrow as pa
 
-    index, choice = split.index.file(at), dataset.require_manifest("this format")["choice"]
-    step = _CHUNK_TOKENS // (dataset.seq_len or 1) * (dataset.seq_len or 1) or dataset.seq_len
-    sources = pa.array(dataset.sources, pa.string())
+    index = export.split.index.file(at)
+    row_tokens = export.dataset.seq_len or 1
+    table_tokens = max(1, _CHUNK_TOKENS // row_tokens) * row_tokens
+    sources = pa.array(export.dataset.sources, pa.string())
+    cuts = np.flatnonzero(np.diff(index["start"] // table_tokens)) + 1
+    for entries in np.split(index, cuts):
+        yield pa.table(_columns(export, at, entries, sources))
+
+
+def _columns(export: SplitExport, at: int, entries: Array, sources: Any) -> dict[str, Any]:
+    """A table row is a document or, padding left out, a packed row."""
+    import pyarrow as pa
 
     def lists(edges: Array, values: Any) -> Any:
         return pa.ListArray.from_arrays(pa.array(edges, pa.int32()), values)
 
-    for entries in np.split(index, np.flatnonzero(np.diff(index["start"] // step)) + 1):
-        lengths = entries["end"] - entries["start"]
-        edges = np.append(0, np.cumsum(lengths))
-        places = np.repeat(entries["start"] - edges[:-1], lengths) + np.arange(edges[-1])
-        about = {"source": sources.take(entries["file"].copy()), "row": pa.array(entries["row"].copy())}
-        if dataset.seq_len:
-            firsts = np.append(np.flatnonzero(entries["start"] % dataset.seq_len == 0), len(entries))
-            about = {key: lists(firsts, values) for key, values in {"seq_lengths": pa.array(lengths), **about}.items()}
-            edges = edges[firsts]
-        if choice:
-            about["subject"] = [choice["subjects"][str(code)] for code in entries["subject"].tolist()]
-            about["choice_token_ids"] = [choice["letter_ids"][:count] for count in entries["choices"].tolist()]
-        columns = {"input_ids": lists(edges, pa.array(split.tokens.file(at)[places]).cast(pa.int32()))}
-        if split.mask is not None:
-            columns["loss_mask"] = lists(edges, pa.array(split.mask.file(at)[places]))
-        yield pa.table(columns | about)
+    dataset, split = export.dataset, export.split
+    lengths = entries["end"] - entries["start"]
+    edges = np.append(0, np.cumsum(lengths))
+    places = np.repeat(entries["start"] - edges[:-1], lengths) + np.arange(edges[-1])  # of the tokens, in the shard
+    about = {"source": sources.take(entries["file"].copy()), "row": pa.array(entries["row"].copy())}
+    if dataset.seq_len:
+        first_pieces = np.append(np.flatnonzero(entries["start"] % dataset.seq_len == 0), len(entries))
+        of_pieces = {"seq_lengths": pa.array(lengths), **about}
+        about = {name: lists(first_pieces, values) for name, values in of_pieces.items()}
+        edges = edges[first_pieces]
+    if choice := dataset.require_manifest("this format")["choice"]:
+        about["subject"] = [choice["subjects"][str(code)] for code in entries["subject"].tolist()]
+        about["choice_token_ids"] = [choice["letter_ids"][:count] for count in entries["choices"].tolist()]
+    columns = {"input_ids": lists(edges, pa.array(split.tokens.file(at)[places]).cast(pa.int32()))}
+    if split.mask is not None:
+        columns["loss_mask"] = lists(edges, pa.array(split.mask.file(at)[places]))
+    return columns | about
 
 
-WRITERS: dict[str, Callable[[Dataset, str, Path], None]] = {
+WRITERS: dict[ExportFormat, Callable[[SplitExport], None]] = {
     "megatron": write_megatron,
     "llmc": write_llmc,
     "datatrove": write_datatrove,

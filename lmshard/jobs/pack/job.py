@@ -1,144 +1,84 @@
 """The pack job: plan the rows in groups of documents, write them in shards, commit."""
 
-import os
+import dataclasses
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
-
-from msgspec import Struct
-from msgspec.structs import replace
+from dataclasses import dataclass
+from typing import get_args
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import Contents, Manifest, Packing, fingerprint
+from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, fingerprint
+from lmshard.format.recipe import PackRecipe
 from lmshard.jobs.commit import Written, commit
-from lmshard.jobs.pack.placement import STRATEGIES
-from lmshard.jobs.pack.tasks import Group, PlanGroup, Source, WriteRows
-from lmshard.options.jobs import PackOptions, RunOptions
+from lmshard.jobs.pack.tasks import Group, GroupInShard, PlanGroup, SplitReference, WriteRows
+from lmshard.jobs.request import Request
+from lmshard.jobs.run import Outcome, run_plan
+from lmshard.observer import Observer
+from lmshard.options.commands import PackOptions, Strategy
 from lmshard.read.dataset import Dataset
-from lmshard.runner.driver import Outcome, check_run, drive
-from lmshard.runner.observer import Observer
-from lmshard.runner.stages import Stages, Step
-from lmshard.runner.workspace import PARTS, BadInput, Request
+from lmshard.runner.driver import require_executor
+from lmshard.runner.stages import Assignment, Stages
+from lmshard.runner.task import SharedInput
+from lmshard.runner.workspace import PARTS, BadInput
 
 _GROUP_ROWS = 4 << 20  # long documents make a group smaller, so that its pieces fit in memory
+_PLANNING_BYTES_A_DOCUMENT = 64
+_FEW_GROUPS = 2  # are planned by the driver, sooner than a worker would start
+
+Groups = dict[str, list[Group]]  # by split
 
 
-class PackPlan(Struct, frozen=True):
-    options: PackOptions  # with every default decided
-    checksum: str
-    pad_id: int
+@dataclass(frozen=True)
+class PackPlan:
+    options: PackOptions
+    recipe: PackRecipe
+    inputs: list[InputEntry]
+
+    @property
+    def request(self) -> Request:
+        return Request(self.recipe, self.inputs)
 
 
-def pack(options: PackOptions, run: RunOptions, observer: Observer) -> Outcome:
-    check_run(run)
+def pack(options: PackOptions, observer: Observer) -> Outcome:
+    require_executor(options)
     dataset, manifest = _open(options)
-    out = Path(os.path.abspath(os.path.expanduser(options.out)))
-    if out.resolve() == dataset.path.resolve():
+    if str(options.target.resolved()) == str(dataset.location.resolved()):
         raise LmshardError("pack does not write over the dataset that it reads. Choose another -o.")
-    if options.strategy == "concat" and options.overlong not in (None, "split"):
-        raise LmshardError(
-            "--strategy concat cuts the stream wherever a row ends, and loses nothing. Leave out --overlong."
-        )
-    pad_id = (
-        manifest["tokenizer"]["pad_id"]
-        if options.pad_token is None
-        else dataset.tokenizer.token_to_id(options.pad_token)
-    )
-    if pad_id is None:
-        cause = (
-            f"{options.pad_token!r} is no token of this tokenizer"
-            if options.pad_token
-            else "This tokenizer has no pad, EOS or BOS token"
-        )
-        raise LmshardError(f"{cause}. Name one of its tokens with --pad-token.")
-    options = replace(options, dataset=str(dataset.path), out=str(out), overlong=_overlong(options, manifest))
-    return run_pack_plan(PackPlan(options, manifest["checksum"], pad_id), run, observer)
-
-
-def run_pack_plan(plan: PackPlan, run: RunOptions, observer: Observer, successor: bool = False) -> Outcome:
-    request = Request(_recipe(plan), _open(plan.options)[1]["inputs"])
-    return drive(Path(plan.options.out), request, plan, _build, run, observer, successor)
+    recipe = _recipe(options, manifest, options.strategy, _pad_id(options, dataset, manifest))
+    # A detached run goes on in another working folder.
+    options = dataclasses.replace(options, dataset=str(dataset.location), out=str(options.target))
+    return run_plan(PackPlan(options, recipe, manifest["inputs"]), build_packed, observer)
 
 
 def compare_strategies(options: PackOptions) -> list[Packing]:
     """What each strategy would give, from the index alone."""
     dataset, manifest = _open(options)
     reports = []
-    for strategy in STRATEGIES:
-        its_options = replace(options, dataset=str(dataset.path), strategy=strategy)
-        plan = PackPlan(
-            replace(its_options, overlong=_overlong(its_options, manifest)),
-            manifest["checksum"],
-            manifest["tokenizer"]["pad_id"] or 0,
-        )
-        groups = {split: [work.placed()[0] for work in _groups(plan, dataset, split, "")] for split in dataset.splits}
-        reports.append(_report(plan, manifest, groups))
+    for strategy in get_args(Strategy):
+        recipe = _recipe(options, manifest, strategy, dataset.pad_id)
+        groups = {split: [work.preview() for work in _planning(recipe, dataset, split)] for split in dataset.splits}
+        reports.append(_report(recipe, manifest, groups))
     return reports
 
 
-def _open(options: PackOptions) -> tuple[Dataset, Manifest]:
-    dataset = Dataset(options.dataset)
-    manifest = dataset.require_manifest("packing")
-    if manifest["packing"]:
-        raise LmshardError(f"{dataset.path} is packed already. Pack the dataset that `lmshard tokenize` wrote.")
-    return dataset, manifest
-
-
-def _overlong(options: PackOptions, manifest: Manifest) -> str:
-    if options.strategy == "concat":
-        return "split"
-    return options.overlong or ("truncate" if layout.has_masks(manifest["kind"]) else "split")
-
-
-def _recipe(plan: PackPlan) -> dict[str, Any]:
-    named = ("seq_len", "strategy", "overlong", "shard_tokens", "seed", "group_documents")
-    return {"command": "pack", "dataset": plan.checksum, "pad_token": plan.pad_id} | {
-        name: getattr(plan.options, name) for name in named
-    }
-
-
-def _groups(plan: PackPlan, dataset: Dataset, name: str, folder: str) -> Iterator[PlanGroup]:
-    options, split = plan.options, dataset.split(name)
-    documents, source = len(split.index), Source(options.dataset, plan.checksum, name)
-    count = min(
-        documents,
-        max(-(-documents // options.group_documents), -(-len(split.tokens) // (options.seq_len * _GROUP_ROWS))),
-    )
-    for number in range(count):
-        first, last = documents * number // count, documents * (number + 1) // count
-        yield PlanGroup(
-            source, first, last, options.seq_len, options.strategy, options.overlong or "", options.seed, folder
-        )
-
-
-def _build(plan: PackPlan, stages: Stages) -> Manifest:
+def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
+    recipe = plan.recipe
     dataset, source = _open(plan.options)
-    folder = str(stages.workspace.folder)
-    works = [work for split in ("val", "train") for work in _groups(plan, dataset, split, folder)]
-    recipe = fingerprint(_recipe(plan))  # a run that found nothing to pack may be followed by one with other options
-    steps = [
-        Step(work, (work.last - work.first) * 64, f"{recipe}-{number}", here=len(works) <= 2)
-        for number, work in enumerate(works)
-    ]
-    groups: dict[str, list[Group]] = {"val": [], "train": []}
-    for group, work in zip(stages.run("plan", steps, Group), works):
-        groups[work.source.split].append(group)
-    packing = _report(plan, source, groups)
+    groups = _plan_groups(recipe, dataset, stages)
+    packing = _report(recipe, source, groups)
     if not packing["rows"]:
-        raise BadInput(
-            f"At --seq-len {plan.options.seq_len} every document is dropped. Raise it, or pass --overlong split."
-        )
+        raise BadInput(f"At --seq-len {recipe.seq_len} every document is dropped. Raise it, or pass --overlong split.")
     for split in dataset.splits:
-        if not _rows(groups[split], plan.options.seq_len):
+        if not _rows(groups[split], recipe.seq_len):
             stages.observer.warn(f"Every document of the {split} split was dropped, so the packed dataset has none.")
-    shards = list(stages.run("write", _write_steps(plan, groups, folder, dataset.dtype.itemsize), Written))
+    folder = str(stages.workspace.folder)
+    writing = [task for split in groups for task in _writing(recipe, dataset, split, groups[split], folder)]
+    shards = list(stages.run("write", writing, Written))
 
     contents: Contents = {
         "kind": source["kind"],
         "dtype": source["dtype"],
-        "options": _recipe(plan) | {"tokenize": source["options"]},
+        "options": recipe.stored(),
         "tokenizer": source["tokenizer"],
         "engine": source["engine"],
         "accounting": source["accounting"],
@@ -146,49 +86,128 @@ def _build(plan: PackPlan, stages: Stages) -> Manifest:
         "choice": None,
         "inputs": source["inputs"],
     }
-    files = {name: (dataset.path / name).read_bytes() for name in source["files"] if name != layout.BAD_RECORDS}
-    return commit(stages.workspace, contents, shards, files)
+    files = {name: (dataset.location / name).read() for name in source["files"] if name != layout.BAD_RECORDS}
+    return commit(plan.options.target, stages.workspace, contents, shards, files)
+
+
+def _open(options: PackOptions) -> tuple[Dataset, Manifest]:
+    dataset = Dataset(options.dataset)
+    manifest = dataset.require_manifest("packing")
+    if manifest["packing"]:
+        raise LmshardError(f"{dataset.location} is packed already. Pack the dataset that `lmshard tokenize` wrote.")
+    return dataset, manifest
+
+
+def _pad_id(options: PackOptions, dataset: Dataset, manifest: Manifest) -> int:
+    if options.pad_token is None:
+        pad_id = manifest["tokenizer"]["pad_id"]
+        cause = "This tokenizer has no pad, EOS or BOS token"
+    else:
+        pad_id = dataset.tokenizer.token_to_id(options.pad_token)
+        cause = f"{options.pad_token!r} is no token of this tokenizer"
+    if pad_id is None:
+        raise LmshardError(f"{cause}. Name one of its tokens with --pad-token.")
+    return pad_id
+
+
+def _recipe(options: PackOptions, source: Manifest, strategy: Strategy, pad_id: int) -> PackRecipe:
+    if strategy == "concat":
+        overlong = "split"
+    else:  # the second piece of a conversation would be an answer without its question
+        overlong = options.overlong or ("truncate" if layout.has_masks(source["kind"]) else "split")
+    return PackRecipe(
+        dataset=source["checksum"],
+        pad_token=pad_id,
+        seq_len=options.seq_len,
+        strategy=strategy,
+        overlong=overlong,
+        shard_tokens=options.shard_tokens,
+        seed=options.seed,
+        group_documents=options.group_documents,
+        tokenize=source["options"],
+    )
+
+
+def _planning(recipe: PackRecipe, dataset: Dataset, name: str, folder: str = "") -> list[PlanGroup]:
+    """A task for each group of a split's documents."""
+    split = dataset.split(name)
+    documents = len(split.index)
+    by_documents = -(-documents // recipe.group_documents)
+    by_rows = -(-len(split.tokens) // (recipe.seq_len * _GROUP_ROWS))
+    count = min(documents, max(by_documents, by_rows))
+    source = SplitReference(str(dataset.location), recipe.dataset, name)
+    return [
+        PlanGroup(source, documents * number // count, documents * (number + 1) // count, recipe, folder)
+        for number in range(count)
+    ]
+
+
+def _plan_groups(recipe: PackRecipe, dataset: Dataset, stages: Stages) -> Groups:
+    groups: Groups = {"val": [], "train": []}
+    works = [work for split in groups for work in _planning(recipe, dataset, split, str(stages.workspace.folder))]
+    # A run that found nothing to pack may be followed by one with other options, which must not reuse its tasks.
+    key = fingerprint(dataclasses.replace(recipe, tokenize=None).stored())
+    assignments = []
+    for number, work in enumerate(works):
+        weight = (work.last - work.first) * _PLANNING_BYTES_A_DOCUMENT
+        assignments.append(Assignment(work, weight, f"{key}-{number}", here=len(works) <= _FEW_GROUPS))
+    for group, work in zip(stages.run("plan", assignments, Group), works):
+        groups[work.source.split].append(group)
+    return groups
 
 
 def _rows(groups: list[Group], seq_len: int) -> int:
     return -(-sum(group.size for group in groups) // seq_len)
 
 
-def _write_steps(plan: PackPlan, groups: dict[str, list[Group]], folder: str, token_bytes: int) -> list[Step]:
-    """Validation is shard 0, whatever its size. Each plan is freed by the last task to need it."""
-    seq_len, steps = plan.options.seq_len, []
-    for split, first_key in (("val", 0), ("train", 1)):
-        rows = _rows(groups[split], seq_len)
-        each = max(1, rows if split == "val" else plan.options.shard_tokens // seq_len)
-        needs: list[list[tuple[Group, int, int, int]]] = [[] for _ in range(-(-rows // each))]
-        base, size = 0, each * seq_len
-        for group in (group for group in groups[split] if group.pieces):
-            first, last = base // size, (base + group.size - 1) // size
-            for shard in range(first, last + 1):
-                needs[shard].append((group, base - shard * size, first_key + first, first_key + last))
-            base += group.size
-        source = Source(plan.options.dataset, plan.checksum, split)
-        for shard, mine in enumerate(needs):
-            count, plans = min(each, rows - shard * each), [(group.name, group.pieces, at) for group, at, _, _ in mine]
-            work = WriteRows(source, folder, first_key + shard, plans, count, seq_len, plan.pad_id)
-            frees = [(f"{PARTS}/{group.name}", first, last) for group, _, first, last in mine]
-            steps.append(Step(work, count * seq_len * token_bytes, str(work.key), frees))
-    return steps
+def _writing(recipe: PackRecipe, dataset: Dataset, split: str, groups: list[Group], folder: str) -> list[Assignment]:
+    """A task for each shard of a split. Each group's plan is freed by the last task to need it."""
+    seq_len = recipe.seq_len
+    rows = _rows(groups, seq_len)
+    if split == "val":  # which is shard 0, whatever its size
+        first_task, shard_rows = 0, max(1, rows)
+    else:
+        first_task, shard_rows = 1, max(1, recipe.shard_tokens // seq_len)
+    shard_size = shard_rows * seq_len
+    shards = range(-(-rows // shard_rows))
+    needed: list[list[GroupInShard]] = [[] for _ in shards]
+    frees: list[list[SharedInput]] = [[] for _ in shards]
+    position = 0
+    for group in groups:
+        if not group.pieces:
+            continue
+        first = position // shard_size
+        last = (position + group.size - 1) // shard_size
+        for shard in range(first, last + 1):
+            needed[shard].append(GroupInShard(group.name, group.pieces, position - shard * shard_size))
+            frees[shard].append(SharedInput(f"{PARTS}/{group.name}", first_task + first, first_task + last))
+        position += group.size
+
+    source = SplitReference(str(dataset.location), recipe.dataset, split)
+    assignments = []
+    for shard in shards:
+        its_rows = min(shard_rows, rows - shard * shard_rows)
+        work = WriteRows(source, folder, first_task + shard, needed[shard], its_rows, seq_len, recipe.pad_token)
+        assignments.append(Assignment(work, its_rows * seq_len * dataset.dtype.itemsize, str(work.task), frees[shard]))
+    return assignments
 
 
-def _report(plan: PackPlan, source: Manifest, groups: dict[str, list[Group]]) -> Packing:
-    seq_len, every = plan.options.seq_len, [group for some in groups.values() for group in some]
-    rows, packed = sum(_rows(some, seq_len) for some in groups.values()), sum(group.packed_tokens for group in every)
-    losses: Counter[str] = sum((Counter(group.losses) for group in every), Counter())
+def _report(recipe: PackRecipe, source: Manifest, groups: Groups) -> Packing:
+    rows = sum(_rows(of_split, recipe.seq_len) for of_split in groups.values())
+    every_group = [group for of_split in groups.values() for group in of_split]
+    packed = sum(group.packed_tokens for group in every_group)
+    losses: Counter[str] = Counter()
+    for group in every_group:
+        losses.update(group.losses)
     return {
-        "strategy": plan.options.strategy,
-        "seq_len": seq_len,
-        "pad_id": plan.pad_id,
+        "strategy": recipe.strategy,
+        "seq_len": recipe.seq_len,
+        "pad_id": recipe.pad_token,
         "rows": rows,
-        "fill": packed / max(1, rows * seq_len),
+        "fill": packed / max(1, rows * recipe.seq_len),
         "input_tokens": source["accounting"]["tokens"],
         "packed_tokens": packed,
-        "padded_tokens": rows * seq_len - packed,
+        "padded_tokens": rows * recipe.seq_len - packed,
         "cut_tokens": losses["cut_tokens"],
         "dropped_tokens": losses["dropped_tokens"],
         "split_documents": losses["split_documents"],

@@ -10,8 +10,6 @@ import numpy as np
 from lmshard.format.layout import Array
 from lmshard.read.order import scramble
 
-STRATEGIES = ("best-fit", "greedy", "pad", "concat")
-
 
 class Placement(NamedTuple):
     """Pieces of documents, in the order in which they lie in the rows."""

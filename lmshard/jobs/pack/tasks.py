@@ -2,33 +2,37 @@
 
 import functools
 from collections.abc import Iterator
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
 from lmshard.errors import LmshardError
-from lmshard.format import layout
-from lmshard.format.layout import Array
-from lmshard.format.mapping import map_array
+from lmshard.format.arrays import map_array
+from lmshard.format.layout import PACKED_INDEX, Array
+from lmshard.format.recipe import PackRecipe
 from lmshard.format.writing import write_array
 from lmshard.jobs.commit import Written, write_shard
+from lmshard.jobs.copying import copy_ranges
 from lmshard.jobs.pack.placement import Placement, place
-from lmshard.jobs.tokenize.parts import copy_ranges
-from lmshard.read.dataset import Dataset, Split
+from lmshard.read.dataset import Dataset
 from lmshard.read.order import derive_key
+from lmshard.read.split import Split
 from lmshard.read.stream import Stream
-from lmshard.runner.task import SCRATCH, Report
+from lmshard.runner.task import Report
 from lmshard.runner.workspace import PARTS
+from lmshard.storage import locate
 
 _COPY_PIECES = 1 << 16
-_INDEX = layout.index_dtype("text", packed=True)
-_PLAN = np.dtype([*_INDEX.descr, ("source", "<i8")])  # where the piece begins in the dataset's stream
+# A piece's index entry, and where it begins in the token stream that it is copied from.
+_PIECE = np.dtype([*PACKED_INDEX.descr, ("source", "<i8")])
 
 
-class Source(Struct, frozen=True):
+class SplitReference(Struct, frozen=True):
+    """How a task finds the documents to pack."""
+
     path: str
-    checksum: str  # of its manifest
+    checksum: str  # of the manifest
     split: str
 
     def open(self) -> Split:
@@ -44,6 +48,8 @@ def _open(path: str, checksum: str) -> Dataset:
 
 
 class Group(Struct):
+    """What planning made of some documents. The pieces themselves are in the part of this name."""
+
     name: str
     pieces: int
     size: int
@@ -52,65 +58,71 @@ class Group(Struct):
 
 
 class PlanGroup(Struct, frozen=True):
-    source: Source
-    first: int
+    source: SplitReference
+    first: int  # document
     last: int
-    seq_len: int
-    strategy: str
-    overlong: str
-    seed: int
-    folder: str = ""
+    recipe: PackRecipe
+    folder: str
 
-    def placed(self) -> tuple[Group, Placement, Array]:
-        """From the index alone."""
-        entries = self.source.open().entries(self.first, self.last)
-        first_trained = entries["first_trained"] if "first_trained" in (entries.dtype.names or ()) else None
-        key, lengths = derive_key(self.seed, self.source.split, self.first), entries["end"] - entries["start"]
-        placement = place(
-            lengths, first_trained, self.seq_len, self.strategy, self.overlong, key, int(entries["start"][0])
-        )
-        name = f"plan-{self.source.split}-{self.first}"
-        return (
-            Group(name, len(placement.starts), placement.size, int(placement.lengths.sum()), dict(placement.losses)),
-            placement,
-            entries,
-        )
+    def preview(self) -> Group:
+        """The result of `run`, with nothing written."""
+        return self._group(self._place(self._entries()))
 
     def run(self, report: Report) -> Group:
-        group, placement, entries = self.placed()
-        plan = np.empty(group.pieces, _PLAN)
-        plan["start"], plan["end"], plan["offset"] = (
-            placement.starts,
-            placement.starts + placement.lengths,
-            placement.offsets,
-        )
-        plan["source"] = entries["start"][placement.documents] + placement.offsets
-        for column in ("file", "row"):
-            plan[column] = entries[column][placement.documents]
-        write_array(Path(self.folder, PARTS, group.name), _PLAN, plan.shape, [plan], Path(self.folder, SCRATCH))
+        entries = self._entries()
+        placement = self._place(entries)
+        group = self._group(placement)
+        pieces = np.empty(group.pieces, _PIECE)
+        pieces["start"] = placement.starts
+        pieces["end"] = placement.starts + placement.lengths
+        pieces["file"] = entries["file"][placement.documents]
+        pieces["row"] = entries["row"][placement.documents]
+        pieces["offset"] = placement.offsets
+        pieces["source"] = entries["start"][placement.documents] + placement.offsets
+        write_array(locate(self.folder) / PARTS / group.name, _PIECE, pieces.shape, [pieces])
         report(0, group.packed_tokens)
         return group
 
+    def _entries(self) -> Array:
+        return self.source.open().entries(self.first, self.last)
+
+    def _place(self, entries: Array) -> Placement:
+        recipe = self.recipe
+        lengths = entries["end"] - entries["start"]
+        first_trained = entries["first_trained"] if "first_trained" in (entries.dtype.names or ()) else None
+        key = derive_key(recipe.seed, self.source.split, self.first)
+        before = int(entries["start"][0])
+        return place(lengths, first_trained, recipe.seq_len, recipe.strategy, recipe.overlong, key, before)
+
+    def _group(self, placement: Placement) -> Group:
+        return Group(
+            name=f"plan-{self.source.split}-{self.first}",
+            pieces=len(placement.starts),
+            size=placement.size,
+            packed_tokens=int(placement.lengths.sum()),
+            losses=dict(placement.losses),
+        )
+
+
+class GroupInShard(NamedTuple):
+    name: str
+    pieces: int
+    start: int  # of its rows, counted from the shard's start; negative if it began in an earlier shard
+
 
 class WriteRows(Struct, frozen=True):
-    source: Source
+    source: SplitReference
     folder: str
-    key: int
-    groups: list[tuple[str, int, int]]  # name, pieces, and where its rows begin relative to this shard's
+    task: int
+    groups: list[GroupInShard]
     rows: int
     seq_len: int
     pad_id: int
 
     def run(self, report: Report) -> Written:
-        split, size = self.source.open(), self.rows * self.seq_len
-        plans = []
-        for name, pieces, base in self.groups:
-            plan = map_array(Path(self.folder, PARTS, name), _PLAN, pieces)
-            plans.append((plan[slice(*plan["start"].searchsorted([-base, size - base]))], base))
-        index = np.empty(sum(len(plan) for plan, _ in plans), _INDEX)
-        for column in _INDEX.names or ():
-            index[column] = np.concatenate([plan[column] + base * (column in ("start", "end")) for plan, base in plans])
-        sources = np.concatenate([plan["source"] for plan, _ in plans])
+        split = self.source.open()
+        size = self.rows * self.seq_len
+        index, sources = self._pieces(size)
         gaps = np.append(index["start"][1:], size) - index["end"]
 
         def copy(stream: Stream, padding: int) -> Iterator[Array]:
@@ -119,11 +131,27 @@ class WriteRows(Struct, frozen=True):
                 lengths = index["end"][some] - index["start"][some]
                 yield from _padded(stream, sources[some], lengths, gaps[some], padding)
 
+        tokens = copy(split.tokens, self.pad_id)
         masks = None if split.mask is None else copy(split.mask, 0)
-        dtype, shape = split.tokens.dtype.name, (self.rows, self.seq_len)
-        written = write_shard(self.folder, self.key, dtype, shape, copy(split.tokens, self.pad_id), index, masks)
+        shape = (self.rows, self.seq_len)
+        written = write_shard(locate(self.folder), self.task, split.tokens.dtype, shape, tokens, index, masks)
         report(0, size)
         return written
+
+    def _pieces(self, size: int) -> tuple[Array, Array]:
+        """The shard's index, and where each of its pieces is copied from."""
+        chosen = []
+        for group in self.groups:
+            pieces = map_array(locate(self.folder) / PARTS / group.name, _PIECE, group.pieces)
+            first, last = pieces["start"].searchsorted([-group.start, size - group.start])
+            chosen.append(pieces[first:last])
+        index = np.empty(sum(map(len, chosen)), PACKED_INDEX)
+        for column in PACKED_INDEX.names or ():
+            index[column] = np.concatenate([pieces[column] for pieces in chosen])
+        group_starts = np.repeat([group.start for group in self.groups], [len(pieces) for pieces in chosen])
+        index["start"] += group_starts
+        index["end"] += group_starts
+        return index, np.concatenate([pieces["source"] for pieces in chosen])
 
 
 def _padded(stream: Stream, starts: Array, lengths: Array, gaps: Array, padding: int) -> Iterator[Array]:
@@ -132,7 +160,9 @@ def _padded(stream: Stream, starts: Array, lengths: Array, gaps: Array, padding:
     shards = edges.searchsorted(starts, "right") - 1
     used, which = np.unique(shards, return_inverse=True)
     arrays = [*map(stream.file, used.tolist()), np.full(gaps.max(), padding, stream.dtype)]
-    starts = starts - edges[shards]
-    columns = [which, starts, starts + lengths, np.full(len(gaps), len(used)), 0 * gaps, gaps]
-    ranges = np.stack(columns, axis=1).reshape(-1, 3)
-    return copy_ranges(arrays, *ranges[ranges[:, 2] > ranges[:, 1]].T)
+    within_shard = starts - edges[shards]
+    ranges = np.empty((2 * len(starts), 3), np.int64)  # array, start and end
+    ranges[0::2] = np.column_stack([which, within_shard, within_shard + lengths])
+    ranges[1::2] = np.column_stack([np.full_like(gaps, len(used)), np.zeros_like(gaps), gaps])
+    not_empty = ranges[ranges[:, 2] > ranges[:, 1]]
+    return copy_ranges(arrays, *not_empty.T)

@@ -1,4 +1,10 @@
-"""Cut a stream of slices into shards. A document goes to the shard in whose stretch of the stream it begins."""
+"""Copy the documents of a stream of slices into shards.
+
+The token stream is marked off in stretches of one shard's size. A document goes with the stretch in which it begins,
+so shards hold whole documents and their sizes vary a little.
+"""
+
+from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec import Struct
@@ -6,54 +12,85 @@ from numpy.lib.recfunctions import repack_fields
 
 from lmshard.format import layout
 from lmshard.jobs.commit import Written, write_shard
-from lmshard.jobs.tokenize.parts import Gathered, Slice, Store, laid_end_to_end, total_tokens
-from lmshard.runner.stages import Stages, Step
-from lmshard.runner.task import Report
+from lmshard.jobs.tokenize.parts import Gathered, PartStore, Slice, laid_end_to_end, total_tokens
+from lmshard.runner.stages import Assignment, Stages
+from lmshard.runner.task import Report, SharedInput
 from lmshard.runner.workspace import PARTS
+from lmshard.storage import locate
 
 
 class AssembleShard(Struct, frozen=True):
-    store: Store
+    store: PartStore
     slices: list[Slice]
-    start: int  # counted from the first slice
+    start: int  # of the stretch, counted from the first slice
     stop: int
-    key: int
+    task: int
 
     def run(self, report: Report) -> Written | None:
         """Nothing, if the whole stretch lies within one long document."""
-        store, found = self.store, Gathered.from_slices(self.store, self.slices)
+        store = self.store
+        found = Gathered.from_slices(store, self.slices)
         if int(found.lengths.sum()) != total_tokens(self.slices):
-            raise RuntimeError(f"the parts of shard task {self.key} do not hold what their summaries say")
+            raise RuntimeError(f"the parts of shard task {self.task} do not hold what their summaries say")
         starts = np.cumsum(found.lengths) - found.lengths
-        found = found.take(slice(*starts.searchsorted([self.start, self.stop])))
-        if not len(found.entries):
+        first, last = starts.searchsorted([self.start, self.stop])
+        if first == last:
             return None
-        index = repack_fields(laid_end_to_end(found.entries)[list(layout.index_dtype(store.kind).names or ())])
-        tokens = int(index["end"][-1])
+        found = found.take(slice(first, last))
+        columns = list(layout.index_dtype(store.kind).names or ())
+        index = repack_fields(laid_end_to_end(found.entries)[columns])
+        size = int(index["end"][-1])
         masks = found.masks() if layout.has_masks(store.kind) else None
-        written = write_shard(store.folder, self.key, store.dtype, (tokens,), found.tokens(), index, masks)
-        report(0, tokens)
+        work = locate(store.folder)
+        written = write_shard(work, self.task, np.dtype(store.dtype), (size,), found.tokens(), index, masks)
+        report(0, size)
         return written
 
 
-def assemble(store: Store, train: list[Slice], val: list[Slice], shard_tokens: int, stages: Stages) -> list[Written]:
+@dataclass
+class _Stretch:
+    tokens: int
+    start: int = 0  # counted from its first slice
+    slices: list[Slice] = field(default_factory=list)
+
+
+def assemble(
+    train_store: PartStore,
+    train: list[Slice],
+    val_store: PartStore,
+    val: list[Slice],
+    shard_tokens: int,
+    stages: Stages,
+) -> list[Written]:
     """Task 0 is validation. Each part is freed by the last task to need it."""
-    count = -(-total_tokens(train) // shard_tokens)
-    slices: list[list[Slice]] = [val] + [[] for _ in range(count)]
-    bases, users, position = [0] * (count + 1), {piece.part: (0, 0) for piece in val}, 0
-    for piece in train:
-        first, last = position // shard_tokens + 1, (position + piece.tokens - 1) // shard_tokens + 1
-        for key in range(first, last + 1):
-            if not slices[key]:
-                bases[key] = position
-            slices[key].append(piece)
-        users[piece.part] = (users.get(piece.part, (first,))[0], last)
+    stretches = [_Stretch(total_tokens(val), slices=val), *_stretches(train, shard_tokens)]
+    readers: dict[str, SharedInput] = {}
+    for task, stretch in enumerate(stretches):
+        for piece in stretch.slices:
+            first = readers[piece.part].first if piece.part in readers else task
+            readers[piece.part] = SharedInput(f"{PARTS}/{piece.part}", first, task)
+    token_bytes = np.dtype(train_store.dtype).itemsize
+    assignments = []
+    for task, stretch in enumerate(stretches):
+        store = train_store if task else val_store
+        work = AssembleShard(store, stretch.slices, stretch.start, stretch.start + stretch.tokens, task)
+        frees = [readers[piece.part] for piece in stretch.slices]
+        assignments.append(Assignment(work, stretch.tokens * token_bytes, frees=frees, here=not stretch.slices))
+    results = stages.run("assemble", assignments, Written | None)  # type: ignore[arg-type]
+    return [written for written in results if written]
+
+
+def _stretches(slices: list[Slice], shard_tokens: int) -> list[_Stretch]:
+    total = total_tokens(slices)
+    stretches = [_Stretch(min(shard_tokens, total - start)) for start in range(0, total, shard_tokens)]
+    position = 0
+    for piece in slices:
+        first = position // shard_tokens
+        last = (position + piece.tokens - 1) // shard_tokens
+        for number in range(first, last + 1):
+            stretch = stretches[number]
+            if not stretch.slices:
+                stretch.start = number * shard_tokens - position
+            stretch.slices.append(piece)
         position += piece.tokens
-    steps = []
-    for key, mine in enumerate(slices):
-        start = (key - 1) * shard_tokens - bases[key] if key else 0
-        tokens = min(shard_tokens, position - (key - 1) * shard_tokens) if key else total_tokens(val)
-        frees = [(f"{PARTS}/{piece.part}", *users[piece.part]) for piece in mine]
-        work = AssembleShard(store, mine, start, start + tokens, key)
-        steps.append(Step(work, tokens * np.dtype(store.dtype).itemsize, frees=frees, here=not mine))
-    return [written for written in stages.run("assemble", steps, Written | None) if written]  # type: ignore[arg-type]
+    return stretches

@@ -8,14 +8,14 @@ from typing import BinaryIO
 import numpy as np
 from msgspec import Struct
 
-from lmshard.encode.choice import ChoiceEncoder
-from lmshard.encode.documents import Encoded, Encoding
-from lmshard.encode.encoders import load_encoder
+from lmshard.encode.choice import merge_choices
+from lmshard.encode.documents import Encoded, EncoderSettings
 from lmshard.encode.engine import AuditedEngine, Mismatch
+from lmshard.encode.kinds import load_encoder
 from lmshard.format.events import NOTES, Event, is_bad
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Choice
-from lmshard.jobs.tokenize.parts import FileEvent, Store, finish_part, laid_end_to_end
+from lmshard.jobs.tokenize.parts import FileEvent, PartStore, finish_part, laid_end_to_end
 from lmshard.runner.task import Report
 from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
@@ -33,6 +33,14 @@ class Limits(Struct, frozen=True):
     @property
     def bounded(self) -> bool:
         return self.documents is not None or self.tokens is not None
+
+    def after(self, skipped: int, documents: int, tokens: int) -> "Limits":
+        """What is left."""
+        return Limits(
+            self.skip - skipped,
+            None if self.documents is None else self.documents - documents,
+            None if self.tokens is None else self.tokens - tokens,
+        )
 
 
 class PartSummary(Struct, array_like=True, gc=False):
@@ -71,11 +79,11 @@ class UnitSummary(Struct, gc=False, omit_defaults=True):
 class EncodeUnit(Struct, frozen=True):
     unit: Unit
     name: str
-    store: Store
+    store: PartStore
     tokenizer: str
     fast: bool
     reading: Reading
-    encoding: Encoding
+    settings: EncoderSettings
     limits: Limits  # a unit that meets these alone has done enough, wherever it lies
     stop_on_bad: bool
     part_tokens: int
@@ -83,23 +91,17 @@ class EncodeUnit(Struct, frozen=True):
 
     def run(self, report: Report) -> UnitSummary:
         """Faults are returned, not raised: only the driver knows whether they lie before the end of the run."""
-        encoder = load_encoder(self.tokenizer, self.encoding, self.fast)
+        encoder = load_encoder(self.tokenizer, self.settings, self.fast)
         engine = AuditedEngine(encoder.engine)
         summary = UnitSummary(encoder.engine.name, encoder.engine.fallback, [], [])
-        subjects: dict[str, str] = {}
-        widest = 0
         with _PartWriter(self, summary.parts) as writer:
             try:
                 for file, batch, bytes_read in self._batches(summary.files):
                     encoded = encoder.encode(batch.rows, batch.values, engine)
-                    events = batch.events + encoded.events
-                    if any(event.reason in NOTES for event in events):  # a note is about a document
-                        kept = set(encoded.rows.tolist())
-                        events = [event for event in events if event.reason not in NOTES or event.row in kept]
+                    events = _events(batch, encoded)
                     _tally(summary.files[file], batch, encoded, events)
-                    writer.add(file, encoded, sorted(events, key=lambda event: event.row))
-                    subjects |= encoded.subjects
-                    widest = max([widest, *encoded.columns.get("choices", ())])
+                    writer.add(file, encoded, events)
+                    summary.choice = merge_choices(summary.choice, encoded.choice)
                     report(bytes_read, writer.tokens)
                     summary.stopped_on_record = self.stop_on_bad and any(is_bad(event.reason) for event in events)
                     if summary.stopped_on_record or writer.has_enough:
@@ -108,23 +110,28 @@ class EncodeUnit(Struct, frozen=True):
                 summary.fault = Fault(str(error), error.line)
             except Mismatch:
                 summary.fault = Fault("the fast engine differed from the reference on a document", mismatch=True)
-        if isinstance(encoder, ChoiceEncoder):
-            summary.choice = {
-                "letter_ids": encoder.letter_ids[:widest],
-                "cue_tokens": encoder.cue_tokens,
-                "subjects": subjects,
-            }
         return summary
 
     def _batches(self, files: list[FileSummary]) -> Iterator[tuple[int, RecordBatch, int]]:
         before = 0
         for number, item in enumerate(self.unit.inputs):
-            files.append(file := FileSummary())
+            file = FileSummary()
+            files.append(file)
             records = Records(item, self.unit, self.reading)
             for batch in records:
-                file.rows, file.format = batch.last_row, records.format
+                file.rows = batch.last_row
+                file.format = records.format
                 yield number, batch, before + records.bytes_read
             before += item.size or 0
+
+
+def _events(batch: RecordBatch, encoded: Encoded) -> list[Event]:
+    """In row order. A note is about a document, so one on a record that was skipped after all is dropped."""
+    events = batch.events + encoded.events
+    if any(event.reason in NOTES for event in events):
+        kept = set(encoded.rows.tolist())
+        events = [event for event in events if event.reason not in NOTES or event.row in kept]
+    return sorted(events, key=lambda event: event.row)
 
 
 def _tally(file: FileSummary, batch: RecordBatch, encoded: Encoded, events: list[Event]) -> None:
@@ -159,26 +166,33 @@ class _PartWriter(ExitStack):
         assert self._file
         self._file.write(encoded.tokens.data)
         entries = np.zeros(len(encoded.rows), self._columns)
-        columns = {"end": encoded.lengths, "file": file, "row": encoded.rows, "key": encoded.keys, **encoded.columns}
-        for name, column in columns.items():
+        entries["end"] = encoded.lengths  # they are laid end to end when the part is finished
+        entries["file"] = file
+        entries["row"] = encoded.rows
+        entries["content_hash"] = encoded.hashes
+        for name, column in encoded.columns.items():
             entries[name] = column
         self._entries.append(entries)
-        self._masks += [] if encoded.mask is None else [encoded.mask]
+        if encoded.mask is not None:
+            self._masks.append(encoded.mask)
         self._events += [(file, event) for event in events]
-        self._tokens_past_skip += int(encoded.lengths[max(0, task.limits.skip - self._documents) :].sum())
-        self.tokens, self._documents = self.tokens + len(encoded.tokens), self._documents + len(entries)
+        still_to_skip = max(0, task.limits.skip - self._documents)
+        self._tokens_past_skip += int(encoded.lengths[still_to_skip:].sum())
+        self.tokens += len(encoded.tokens)
+        self._documents += len(entries)
         part = self._summaries[-1]
-        part.tokens, part.documents = part.tokens + len(encoded.tokens), part.documents + len(entries)
+        part.tokens += len(encoded.tokens)
+        part.documents += len(entries)
         if part.tokens >= task.part_tokens or part.documents + len(self._events) >= task.part_documents:
             self.close()
 
     def _begin(self) -> None:
-        store, name = self._task.store, f"{self._task.name}-{len(self._summaries)}"
+        name = f"{self._task.name}-{len(self._summaries)}"
         self._summaries.append(PartSummary(name, 0, 0, {}))
         self._entries: list[Array] = []
         self._masks: list[Array] = []
         self._events: list[FileEvent] = []
-        self._file = self.enter_context(store.writing(name))
+        self._file = self.enter_context(self._task.store.writing(name))
         self.push(self._finish)
 
     def _finish(self, error_type: object, *_: object) -> None:

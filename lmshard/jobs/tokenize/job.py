@@ -1,63 +1,64 @@
 """The tokenize job: encode, split, shuffle, assemble, commit."""
 
+import dataclasses
 import json
 import os
 import time
 from datetime import datetime
-from pathlib import Path
 
+from lmshard.display.phrases import counted
+from lmshard.encode.kinds import settings_of
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import Contents, Manifest, TokenizerEntry
+from lmshard.format.events import NOTES, count_bad
+from lmshard.format.manifest import Accounting, Contents, Manifest, TokenizerEntry
+from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.commit import commit
+from lmshard.jobs.run import Outcome, run_plan
 from lmshard.jobs.tokenize.assemble import assemble
 from lmshard.jobs.tokenize.encode_corpus import Corpus, encode_corpus, free_unused_parts
-from lmshard.jobs.tokenize.parts import Store, part_names, total_tokens
-from lmshard.jobs.tokenize.plan import Plan, encoding_of, make_plan
+from lmshard.jobs.tokenize.parts import PartStore, part_names, total_tokens
+from lmshard.jobs.tokenize.plan import TokenizePlan, make_plan
 from lmshard.jobs.tokenize.shuffle import shuffle
-from lmshard.jobs.tokenize.validation import Splits, split_head, split_sample
-from lmshard.options.jobs import RunOptions, TokenizeOptions
-from lmshard.runner.driver import Outcome, check_run, drive
-from lmshard.runner.observer import Observer
+from lmshard.jobs.tokenize.validation import Division, split_head, split_sample
+from lmshard.observer import Observer
+from lmshard.options.commands import TokenizeOptions
+from lmshard.runner.driver import require_executor
 from lmshard.runner.stages import Stages
+from lmshard.runner.workspace import Workspace
 
 _SHORT_RUN_BYTES = 1 << 30
 
 
-def tokenize(options: TokenizeOptions, run: RunOptions, observer: Observer) -> Outcome:
-    check_run(run)
+def tokenize(options: TokenizeOptions, observer: Observer) -> Outcome:
+    require_executor(options)
     plan = make_plan(options, observer)
-    if run.detach and not plan.request.repeatable:
+    if options.detach and not plan.request.repeatable:
         raise LmshardError("A run on standard input or a pipe cannot detach. Save the input to a file first.")
-    return run_plan(plan, run, observer)
+    return run_plan(plan, build_dataset, observer)
 
 
-def run_plan(plan: Plan, run: RunOptions, observer: Observer, successor: bool = False) -> Outcome:
-    return drive(Path(plan.options.out), plan.request, plan, build_dataset, run, observer, successor)
+def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
+    options, workspace = plan.options, stages.workspace
+    recipe = _with_template_time(plan, workspace)
+    settings = settings_of(recipe, plan.templates)
+    store = _part_store(plan, stages)
 
-
-def build_dataset(plan: Plan, stages: Stages) -> Manifest:
-    options, workspace, recipe = plan.options, stages.workspace, dict(plan.recipe)
-    if any("strftime_now" in source for source in plan.templates.values()):
-        now = datetime.fromtimestamp(int(os.environ.get("SOURCE_DATE_EPOCH") or time.time()))
-        recipe["template_time"] = workspace.settle("template_time", now.isoformat())
-    encoding, store = encoding_of(recipe, plan.templates), _store(plan, stages)
-
-    corpus = stages.once("corpus", Corpus, lambda: encode_corpus(plan, encoding, store, stages))
+    corpus = stages.once("corpus", Corpus, lambda: encode_corpus(plan, settings, store, stages))
     free_unused_parts(corpus, stages)
-    splits = stages.once("splits", Splits, lambda: _split(plan, corpus, store, stages))
-    train, val = splits.train, splits.val
+    division = stages.once("splits", Division, lambda: _divide(plan, corpus, store, stages))
+    train, val = division.train, division.val
     workspace.free(part_names(corpus.train) - part_names(train, val))
+    train_store = store
     if options.shuffle and train:
         train = shuffle(store, train, options.seed, options.sizes, part_names(val), stages)
-    shards = assemble(store, train, val, options.shard_tokens, stages)
+        train_store = store.of_runs()
+    shards = assemble(train_store, train, store, val, options.shard_tokens, stages)
 
-    if corpus.choice:
-        corpus.choice["subjects"] = dict(sorted(corpus.choice["subjects"].items(), key=lambda item: item[1]))
     contents: Contents = {
-        "kind": store.kind,
-        "dtype": store.dtype,
-        "options": recipe,
+        "kind": recipe.kind,
+        "dtype": recipe.dtype,
+        "options": recipe.stored(),
         "tokenizer": _tokenizer_entry(plan),
         "engine": corpus.engine,
         "accounting": corpus.accounting,
@@ -68,46 +69,54 @@ def build_dataset(plan: Plan, stages: Stages) -> Manifest:
     files = {layout.TOKENIZER: plan.tokenizer.text.encode()}
     if plan.templates:
         files[layout.CHAT_TEMPLATES] = json.dumps(plan.templates, indent=1).encode()
-    return commit(workspace, contents, shards, files)
+    manifest = commit(options.target, workspace, contents, shards, files)
+    _warn_of_records(corpus.accounting, options, stages.observer)
+    return manifest
 
 
-def _store(plan: Plan, stages: Stages) -> Store:
+def _with_template_time(plan: TokenizePlan, workspace: Workspace) -> TokenizeRecipe:
+    """A template that prints the date gets the same one on every worker, and on every resume."""
+    if not any("strftime_now" in source for source in plan.templates.values()):
+        return plan.recipe
+    now = datetime.fromtimestamp(int(os.environ.get("SOURCE_DATE_EPOCH") or time.time()))
+    return dataclasses.replace(plan.recipe, template_time=workspace.settle("template_time", now.isoformat()))
+
+
+def _part_store(plan: TokenizePlan, stages: Stages) -> PartStore:
     """A short local run is cheaper to repeat after a power cut than to guard against one. Shards are always flushed."""
-    sizes = [item.size for item in (*plan.inputs, *plan.val_inputs)]
-    short = stages.executor.shares_memory and None not in sizes and sum(filter(None, sizes)) <= _SHORT_RUN_BYTES
-    durable = not (short and stages.workspace.rely_on_memory())
-    return Store(str(stages.workspace.folder), plan.recipe["kind"], plan.recipe["dtype"], durable)
+    sizes = [item.size for item in plan.all_inputs]
+    is_short = None not in sizes and sum(size or 0 for size in sizes) <= _SHORT_RUN_BYTES
+    in_memory = is_short and stages.executor.shares_memory and stages.workspace.rely_on_memory()
+    return PartStore(str(stages.workspace.folder), plan.recipe.kind, plan.recipe.dtype, durable=not in_memory)
 
 
-def validation_target(options: TokenizeOptions, tokens: int) -> int:
-    return max(1, min(tokens // 100, options.shard_tokens)) if options.val_tokens is None else options.val_tokens
-
-
-def _split(plan: Plan, corpus: Corpus, store: Store, stages: Stages) -> Splits:
-    options, tokens = plan.options, total_tokens(corpus.train)
-    if plan.val_inputs or options.val_tokens == 0:
-        return Splits(corpus.train, corpus.val)
-    if store.kind == "choice" and options.val_tokens is None:
-        return Splits([], corpus.train)
-    target, splits = validation_target(options, tokens), Splits([], [])
+def _divide(plan: TokenizePlan, corpus: Corpus, store: PartStore, stages: Stages) -> Division:
+    tokens = total_tokens(corpus.train)
+    target = plan.validation_target(tokens)
+    if target is None:
+        return Division(train=[], val=corpus.train)
+    if target == 0:
+        return Division(corpus.train, corpus.val)
     if target < tokens:
-        head = options.val_from == "head"
-        splits = split_head(store, corpus.train, target) if head else split_sample(store, corpus.train, target, stages)
-    if splits.train:
-        return splits
+        if plan.options.val_from == "head":
+            division = split_head(store, corpus.train, target)
+        else:
+            division = split_sample(store, corpus.train, target, stages)
+        if division.train:
+            return division
     stages.observer.warn(
         f"The corpus ({tokens:,} tokens) is too small to split, so there is no validation shard and all of it is for "
         "training. Lower --val-tokens, or pass --val-tokens 0 to say that this is meant."
     )
-    return Splits(corpus.train, [])
+    return Division(corpus.train, val=[])
 
 
-def _tokenizer_entry(plan: Plan) -> TokenizerEntry:
+def _tokenizer_entry(plan: TokenizePlan) -> TokenizerEntry:
     tokenizer, recipe = plan.tokenizer, plan.recipe
     pads = (
         tokenizer.role_id("pad_token"),
         tokenizer.role_id("eos_token"),
-        recipe["eos_id"],
+        recipe.eos_id,
         tokenizer.role_id("bos_token"),
     )
     return {
@@ -116,6 +125,17 @@ def _tokenizer_entry(plan: Plan) -> TokenizerEntry:
         "vocab_size": tokenizer.vocab_size,
         "special_tokens": tokenizer.special_tokens,
         "pad_id": next((token for token in pads if token is not None), None),
-        "bos_id": recipe["bos_id"],
-        "eos_id": recipe["eos_id"],
+        "bos_id": recipe.bos_id,
+        "eos_id": recipe.eos_id,
     }
+
+
+def _warn_of_records(accounting: Accounting, options: TokenizeOptions, observer: Observer) -> None:
+    if lacking := accounting["skipped"].get("missing_field"):
+        observer.warn(
+            f"Skipped {counted(lacking, 'record')} that lacked the field. Check --text-field if that is not expected."
+        )
+    if bad := count_bad(accounting["skipped"]):
+        observer.warn(f"Skipped {counted(bad, 'bad record')}, listed in {options.target / layout.BAD_RECORDS}.")
+    for reason, count in accounting["notes"].items():
+        observer.warn(f"{counted(count, 'document')} {NOTES[reason]}.")

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from lmshard.format.events import NOTES, Event, is_bad
 from lmshard.format.manifest import Accounting
-from lmshard.jobs.tokenize.encode_unit import FileSummary, Limits, PartSummary, UnitSummary
-from lmshard.jobs.tokenize.parts import Part, Slice, Store
+from lmshard.jobs.tokenize.encode_unit import Fault, FileSummary, Limits, PartSummary, UnitSummary
+from lmshard.jobs.tokenize.parts import Part, PartStore, Slice
 from lmshard.runner.workspace import BadInput
 from lmshard.sources.batches import Reading
 from lmshard.sources.inputs import Input, Unit
@@ -18,7 +18,7 @@ class EngineMismatch(Exception):
     """Nothing that the fast engine made in this run can be trusted."""
 
 
-class _Place(NamedTuple):
+class _Numbering(NamedTuple):
     """Turns a unit's own numbering into the corpus's."""
 
     file_base: int
@@ -26,37 +26,66 @@ class _Place(NamedTuple):
     files: list[FileSummary]
 
 
+class _RowOfFile(NamedTuple):
+    """In a unit's own numbering. These sort in source order."""
+
+    file: int
+    row: int
+
+
+class _Kept(NamedTuple):
+    """What the limits keep of one part."""
+
+    first: int  # document
+    last: int
+    tokens: int
+    events: Counter[str]
+    end: _RowOfFile | None = None  # the first record that is not counted, if the limits end in this part
+
+
 class Ledger:
-    def __init__(self, store: Store, inputs: Sequence[Input], reading: Reading, skip_bad: bool) -> None:
-        self._store, self._inputs, self._reading, self._skip_bad = store, inputs, reading, skip_bad
+    def __init__(self, store: PartStore, inputs: Sequence[Input], reading: Reading, skip_bad: bool) -> None:
+        self._store = store
+        self._inputs = inputs
+        self._reading = reading
+        self._skip_bad = skip_bad
         self.limits = Limits()  # what is left of them
         self.full = False
         self.slices: list[Slice] = []
         self._counts: Counter[str] = Counter()
         self._documents = self._tokens = 0
-        self._with_bad_records: list[tuple[str, _Place, tuple[int, int] | None]] = []
-        self._file, self._so_far = -1, FileSummary()
+        self._with_bad_records: list[tuple[str, _Numbering, _RowOfFile | None]] = []
+        self._file = -1  # the one in hand
+        self._so_far = FileSummary()  # of that file, over its units
 
     def begin(self, limits: Limits) -> None:
         """A new run of inputs, with limits of its own."""
-        self.limits, self.full, self.slices = limits, False, []
+        self.limits = limits
+        self.full = False
+        self.slices = []
 
     def add(self, first_file: int, unit: Unit, summary: UnitSummary) -> None:
-        place = _Place(first_file, self._so_far.rows if unit.start else 0, summary.files)
+        numbering = _Numbering(first_file, self._so_far.rows if unit.start else 0, summary.files)
         if summary.fault and summary.fault.mismatch:
             raise EngineMismatch(f"{summary.fault.detail} of {self._inputs[first_file + len(summary.files) - 1].name}")
         last_file = len(summary.files)
         for part in summary.parts:
-            if (end := self._take(part, place)) is not None:
-                last_file = end[0] + 1
+            if (end := self._take(part, numbering)) is not None:
+                last_file = end.file + 1
                 break
         for number, file in enumerate(summary.files[:last_file], first_file):
             self._follow_file(number, file)
         if summary.fault and not self.full:
-            by_lines = summary.files[-1].format == "jsonl"
-            line = summary.fault.line or (self._so_far.rows + 1) * by_lines
-            where = f", line {line}" if line else f", after row {self._so_far.rows}" * bool(self._so_far.rows)
+            where = self._place_of(summary.fault, summary.files[-1])
             raise BadInput(f"{self._inputs[self._file].name}{where}: {summary.fault.detail}.")
+
+    def _place_of(self, fault: Fault, file: FileSummary) -> str:
+        rows = self._so_far.rows
+        if fault.line:
+            return f", line {fault.line}"
+        if file.format == "jsonl":
+            return f", line {rows + 1}"
+        return f", after row {rows}" if rows else ""
 
     def end_file(self) -> None:
         """Call when the file in hand has been read to its end."""
@@ -82,38 +111,39 @@ class Ledger:
         self._so_far.without_field += file.without_field
         self._so_far.fields = self._so_far.fields or file.fields
 
-    def _take(self, part: PartSummary, place: _Place) -> tuple[int, int] | None:
+    def _take(self, part: PartSummary, numbering: _Numbering) -> _RowOfFile | None:
         """Count a part, or as much of it as the limits allow. If they end in it, say at which file and row."""
-        limits, counts, end = self.limits, Counter(part.events), None
-        first, last, tokens = min(limits.skip, part.documents), part.documents, part.tokens
-        reaches = (limits.documents is not None and last - first >= limits.documents) or (
-            limits.tokens is not None and tokens >= limits.tokens
-        )
-        if first == part.documents > 0:
-            tokens, counts = 0, Counter({reason: count for reason, count in counts.items() if reason not in NOTES})
-        elif first or reaches:
-            last, tokens, end, counts = self._cut(Part(self._store, part.name), first)
-        if any(map(is_bad, counts)):
-            self._with_bad_records.append((part.name, place, end))
+        kept = self._kept_of(part)
+        if any(map(is_bad, kept.events)):
+            self._with_bad_records.append((part.name, numbering, kept.end))
             if not self._skip_bad:
                 name, where, event = next(self._bad_records())
                 raise BadInput(f"{name}, {where}: {event.detail}, or pass --on-error skip.")
-        self._counts += counts + Counter(skip_docs=first)
-        self._documents, self._tokens = self._documents + last - first, self._tokens + tokens
-        self.limits = Limits(
-            limits.skip - first,
-            None if limits.documents is None else limits.documents - (last - first),
-            None if limits.tokens is None else limits.tokens - tokens,
-        )
-        if last > first:
-            self.slices.append(
-                Slice(part.name, tokens, last - first, first, last, file_base=place.file_base, row_base=place.row_base)
-            )
-        self.full = end is not None
-        return end
+        documents = kept.last - kept.first
+        self._counts += kept.events + Counter(skip_docs=kept.first)
+        self._documents += documents
+        self._tokens += kept.tokens
+        self.limits = self.limits.after(kept.first, documents, kept.tokens)
+        if documents:
+            bases = {"file_base": numbering.file_base, "row_base": numbering.row_base}
+            self.slices.append(Slice(part.name, kept.tokens, documents, kept.first, kept.last, **bases))
+        self.full = kept.end is not None
+        return kept.end
 
-    def _cut(self, part: Part, first: int) -> tuple[int, int, tuple[int, int] | None, Counter[str]]:
-        """Where the kept documents end, their tokens, the first place that is not counted, and the events before it."""
+    def _kept_of(self, part: PartSummary) -> _Kept:
+        """The part itself is read only if a limit may fall within it."""
+        limits = self.limits
+        if 0 < part.documents <= limits.skip:
+            events = Counter({reason: count for reason, count in part.events.items() if reason not in NOTES})
+            return _Kept(part.documents, part.documents, 0, events)
+        first = min(limits.skip, part.documents)
+        meets_documents = limits.documents is not None and part.documents - first >= limits.documents
+        meets_tokens = limits.tokens is not None and part.tokens >= limits.tokens
+        if first or meets_documents or meets_tokens:
+            return self._cut(Part(self._store, part.name), first)
+        return _Kept(0, part.documents, part.tokens, Counter(part.events))
+
+    def _cut(self, part: Part, first: int) -> _Kept:
         limits, index = self.limits, part.index
         start = int(index["start"][first])
         last = len(index) if limits.documents is None else min(len(index), first + limits.documents)
@@ -121,30 +151,31 @@ class Ledger:
             last = min(last, int(index["end"].searchsorted(start + limits.tokens, "right")))
         tokens = int(index["end"][last - 1]) - start if last > first else 0
 
-        def place(document: int) -> tuple[int, int]:
-            return int(index["file"][document]), int(index["row"][document])
+        def row_of(document: int) -> _RowOfFile:
+            return _RowOfFile(int(index["file"][document]), int(index["row"][document]))
 
         end = None
-        if last - first == limits.documents or tokens == limits.tokens:
-            end = (place(last - 1)[0], place(last - 1)[1] + 1)
+        if last - first == limits.documents or tokens == limits.tokens:  # met exactly: nothing later is looked at
+            file, row = row_of(last - 1)
+            end = _RowOfFile(file, row + 1)
         elif last < len(index):
-            end = place(last)
-        counted = (
-            event.reason
-            for file, event in part.events
-            if (end is None or (file, event.row) < end)
-            and (event.reason not in NOTES or (file, event.row) >= place(first))
-        )
-        return last, tokens, end, Counter(counted)
+            end = row_of(last)
+        events: Counter[str] = Counter()
+        for file, event in part.events:
+            is_past_end = end is not None and (file, event.row) >= end
+            is_of_skipped_document = event.reason in NOTES and (file, event.row) < row_of(first)
+            if not is_past_end and not is_of_skipped_document:
+                events[event.reason] += 1
+        return _Kept(first, last, tokens, events, end)
 
     def _bad_records(self) -> Iterator[tuple[str, str, Event]]:
-        for part, place, end in self._with_bad_records:
+        for part, numbering, end in self._with_bad_records:
             for file, event in Part(self._store, part).events:
                 if is_bad(event.reason) and (end is None or (file, event.row) < end):
-                    row = event.row + place.row_base
-                    line = row if place.files[file].format == "jsonl" else event.line
+                    row = event.row + numbering.row_base
+                    line = row if numbering.files[file].format == "jsonl" else event.line
                     where = f"line {line}" if line else f"row {row}"
-                    yield self._inputs[place.file_base + file].name, where, event._replace(row=row, line=line)
+                    yield self._inputs[numbering.file_base + file].name, where, event._replace(row=row, line=line)
 
     def bad_record_lines(self) -> Iterator[bytes]:
         for name, _, event in self._bad_records():

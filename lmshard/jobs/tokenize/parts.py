@@ -3,69 +3,73 @@
 A part is tokens, index, mask and events, end to end, and then the sizes of those four.
 """
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec import Struct
 
-from lmshard.encode.documents import KEY_END
+from lmshard.encode.documents import HASH_END
 from lmshard.format import layout
-from lmshard.format.atomic import atomic_file
 from lmshard.format.events import Event
-from lmshard.format.layout import Array
-from lmshard.format.mapping import map_file
-from lmshard.runner.task import SCRATCH
+from lmshard.format.layout import Array, KindName
+from lmshard.jobs.copying import copy_ranges
 from lmshard.runner.workspace import PARTS
+from lmshard.storage import Location, locate
 
-FileEvent = tuple[int, Event]
-_COPY_BYTES = 1 << 20
+FileEvent = tuple[int, Event]  # with the number of its file
+_SECTIONS = 4
 
 
-class Store(Struct, frozen=True):
+class PartStore(Struct, frozen=True):
     """Where a job's parts are, and what they hold."""
 
     folder: str
-    kind: str
+    kind: KindName
     dtype: str
     durable: bool = True
+    last_column: Literal["content_hash", "shuffle_key"] = "content_hash"
+
+    def of_runs(self) -> "PartStore":
+        """The parts that the shuffle writes. Validation is chosen by then, so they need no content hashes."""
+        return msgspec.structs.replace(self, last_column="shuffle_key")
 
     @property
     def columns(self) -> np.dtype[np.void]:
-        """The index's, and a key: the content hash at first, and the shuffle's once there is one."""
-        return np.dtype([*layout.index_dtype(self.kind).descr, ("key", "<i8")])
+        """Those of the dataset's index, and one more."""
+        return np.dtype([*layout.index_dtype(self.kind).descr, (self.last_column, "<i8")])
+
+    def file(self, part: str) -> Location:
+        return locate(self.folder) / PARTS / part
 
     def writing(self, part: str) -> AbstractContextManager[BinaryIO]:
-        return atomic_file(self.path(part), Path(self.folder, SCRATCH), self.durable)
-
-    def path(self, part: str) -> Path:
-        return Path(self.folder, PARTS, part)
+        return self.file(part).writing(durable=self.durable)
 
 
 class Slice(Struct, frozen=True, array_like=True, gc=False):
-    """Documents [first, last) of a part whose keys are in [low, high)."""
+    """Documents [first, last) of a part whose content hashes are in [hash_low, hash_high)."""
 
     part: str
     tokens: int
     documents: int
     first: int = 0
     last: int | None = None
-    low: int = 0
-    high: int = KEY_END
+    hash_low: int = 0
+    hash_high: int = HASH_END
     file_base: int = 0  # a unit numbers files and rows from its own start
     row_base: int = 0
 
 
 class Part:
-    def __init__(self, store: Store, name: str) -> None:
-        data = map_file(store.path(name))
-        sizes = data[-32:].view("<i8")
+    def __init__(self, store: PartStore, name: str) -> None:
+        data = store.file(name).map()
+        sizes = data[-8 * _SECTIONS :].view("<i8")
         tokens, index, mask, self._events, _ = np.split(data, np.cumsum(sizes))
-        self.tokens, self.index, self.mask = tokens.view(store.dtype), index.view(store.columns), mask.view(bool)
+        self.tokens = tokens.view(store.dtype)
+        self.index = index.view(store.columns)
+        self.mask = mask.view(bool)
 
     @property
     def events(self) -> list[FileEvent]:
@@ -74,8 +78,11 @@ class Part:
     def entries(self, piece: Slice) -> Array:
         """A copy of a slice's index entries, with files and rows numbered for the whole corpus."""
         entries = self.index[piece.first : piece.last]
-        whole = piece.low == 0 and piece.high == KEY_END
-        entries = entries.copy() if whole else entries[(entries["key"] >= piece.low) & (entries["key"] < piece.high)]
+        if (piece.hash_low, piece.hash_high) == (0, HASH_END):
+            entries = entries.copy()
+        else:
+            hashes = entries["content_hash"]
+            entries = entries[(hashes >= piece.hash_low) & (hashes < piece.hash_high)]
         entries["file"] += piece.file_base
         entries["row"] += piece.row_base
         return entries
@@ -83,40 +90,24 @@ class Part:
 
 def finish_part(file: BinaryIO, entries: Array, masks: Iterable[Array], events: Sequence[FileEvent] = ()) -> None:
     """Write the rest of a part, whose tokens are in `file` already."""
-    file.write(bytes(-file.tell() % 8))
-    ends = [0, file.tell()]
-    for section in ([entries.view(np.uint8).data], (mask.data for mask in masks), [msgspec.json.encode(events)]):
-        file.writelines(section)
-        ends.append(file.tell())
-    file.write(np.diff(ends).astype("<i8").tobytes())
+    file.write(bytes(-file.tell() % 8))  # so that the index is aligned
+    ends = [file.tell()]
+    file.write(entries.view(np.uint8).data)
+    ends.append(file.tell())
+    file.writelines(mask.data for mask in masks)
+    ends.append(file.tell())
+    file.write(msgspec.json.encode(events))
+    ends.append(file.tell())
+    file.write(np.diff(ends, prepend=0).astype("<i8").tobytes())
 
 
 def laid_end_to_end(entries: Array) -> Array:
     """Index entries for documents that are copied, in this order, to a new file."""
-    moved, lengths = entries.copy(), entries["end"] - entries["start"]
+    moved = entries.copy()
+    lengths = entries["end"] - entries["start"]
     moved["end"] = np.cumsum(lengths)
     moved["start"] = moved["end"] - lengths
     return moved
-
-
-def copy_ranges(arrays: Sequence[Array], which: Array, starts: Array, ends: Array) -> Iterator[Array]:
-    """`arrays[which[i]][starts[i] : ends[i]]` for each i, in chunks that are worth a write and stay in the cache."""
-    if not len(which):
-        return
-    heads = np.flatnonzero(np.append(True, (which[1:] != which[:-1]) | (starts[1:] != ends[:-1])))
-    which, starts, ends = which[heads], starts[heads], ends[np.append(heads[1:], len(ends)) - 1]
-    dtype, views = arrays[0].dtype, [array.data for array in arrays]
-    step = _COPY_BYTES // dtype.itemsize
-    large = np.flatnonzero(ends - starts >= step)
-    chunk_starts = np.flatnonzero(np.diff(np.cumsum(ends - starts) // step)) + 1
-    edges = np.unique(np.concatenate([[0, len(which)], chunk_starts, large, large + 1])).tolist()
-    for low, high in itertools.pairwise(edges):
-        ranges = zip(which[low:high].tolist(), starts[low:high].tolist(), ends[low:high].tolist())
-        pieces = [views[number][start:end] for number, start, end in ranges]
-        if len(pieces) > 1:
-            yield np.frombuffer(b"".join(pieces), dtype)
-        else:
-            yield from (np.frombuffer(pieces[0][at : at + step], dtype) for at in range(0, len(pieces[0]), step))
 
 
 class Gathered(NamedTuple):
@@ -127,12 +118,12 @@ class Gathered(NamedTuple):
     entries: Array
 
     @classmethod
-    def of(cls, store: Store, parts: list[Part], entries: list[Array]) -> "Gathered":
+    def of(cls, store: PartStore, parts: list[Part], entries: list[Array]) -> "Gathered":
         which = np.repeat(np.arange(len(parts)), [len(some) for some in entries])
         return cls(parts, which, np.concatenate([np.empty(0, store.columns), *entries]))
 
     @classmethod
-    def from_slices(cls, store: Store, slices: Sequence[Slice]) -> "Gathered":
+    def from_slices(cls, store: PartStore, slices: Sequence[Slice]) -> "Gathered":
         parts = [Part(store, piece.part) for piece in slices]
         return cls.of(store, parts, [part.entries(piece) for part, piece in zip(parts, slices)])
 
@@ -149,7 +140,7 @@ class Gathered(NamedTuple):
     def masks(self) -> Iterator[Array]:
         return copy_ranges([part.mask for part in self.parts], self.which, self.entries["start"], self.entries["end"])
 
-    def write_part(self, store: Store, name: str) -> Slice:
+    def write_part(self, store: PartStore, name: str) -> Slice:
         with store.writing(name) as file:
             file.writelines(chunk.data for chunk in self.tokens())
             finish_part(file, laid_end_to_end(self.entries), self.masks() if layout.has_masks(store.kind) else ())

@@ -10,21 +10,22 @@ import math
 import numpy as np
 from msgspec import Struct
 
-from lmshard.encode.documents import KEY_END
 from lmshard.format.layout import Array
-from lmshard.jobs.tokenize.parts import Gathered, Part, Slice, Store, part_names, total_tokens
-from lmshard.options.jobs import Sizes
+from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, part_names, total_tokens
+from lmshard.options.commands import Sizes
 from lmshard.read.order import derive_key, scramble
-from lmshard.runner.stages import Stages, Step
+from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
 
+_KEY_END = 1 << 62
 _PAGE_TOKENS = 1024
+_ROUNDING = 1e-9  # so that an exact power is not rounded up
 
 
 class SortStretch(Struct, frozen=True):
     """Key some slices' documents by position, and sort one share of the key range."""
 
-    store: Store
+    store: PartStore
     slices: list[Slice]
     first_document: int
     seed: int
@@ -35,21 +36,22 @@ class SortStretch(Struct, frozen=True):
     def run(self, report: Report) -> Slice:
         found = Gathered.from_slices(self.store, self.slices)
         positions = np.arange(self.first_document, self.first_document + len(found.entries))
-        keys = found.entries["key"] = (scramble(positions, derive_key(self.seed, "shuffle")) >> np.uint64(2)).astype(
-            np.int64
-        )
+        keys = (scramble(positions, derive_key(self.seed, "shuffle")) >> np.uint64(2)).astype(np.int64)
+        runs = self.store.of_runs()
+        keyed = found._replace(entries=found.entries.view(runs.columns))
+        keyed.entries["shuffle_key"] = keys
         low, high = _key_range(self.share, self.shares)
         for part in found.parts:
             _read_ahead(part.tokens)
-        return _write_sorted(found.take((keys >= low) & (keys < high)), self.store, self.name, report)
+        return _write_sorted(keyed.take((keys >= low) & (keys < high)), runs, self.name, report)
 
 
 class MergeRuns(Struct, frozen=True):
     """One share of the key range, from the runs of the pass before."""
 
-    store: Store
+    store: PartStore  # of runs
     stage_before: str
-    runs: tuple[int, int, int]  # a range
+    runs: tuple[int, int, int]  # start, stop and step
     share: int
     shares: int
     name: str
@@ -57,7 +59,7 @@ class MergeRuns(Struct, frozen=True):
     def run(self, report: Report) -> Slice:
         parts = [Part(self.store, f"{self.stage_before}-{number}") for number in range(*self.runs)]
         bounds = _key_range(self.share, self.shares)
-        entries = [part.index[slice(*part.index["key"].searchsorted(bounds))] for part in parts]
+        entries = [part.index[slice(*part.index["shuffle_key"].searchsorted(bounds))] for part in parts]
         for part, some in zip(parts, entries):
             if len(some):
                 _read_ahead(part.tokens[some["start"][0] : some["end"][-1]])
@@ -65,7 +67,7 @@ class MergeRuns(Struct, frozen=True):
 
 
 def _key_range(share: int, shares: int) -> tuple[int, int]:
-    return KEY_END * share // shares, KEY_END * (share + 1) // shares
+    return _KEY_END * share // shares, _KEY_END * (share + 1) // shares
 
 
 def _read_ahead(tokens: Array) -> None:
@@ -73,8 +75,8 @@ def _read_ahead(tokens: Array) -> None:
     tokens[::_PAGE_TOKENS].sum()
 
 
-def _write_sorted(found: Gathered, store: Store, name: str, report: Report) -> Slice:
-    run = found.take(np.argsort(found.entries["key"], kind="stable")).write_part(store, name)
+def _write_sorted(found: Gathered, store: PartStore, name: str, report: Report) -> Slice:
+    run = found.take(np.argsort(found.entries["shuffle_key"], kind="stable")).write_part(store, name)
     report(0, run.tokens)
     return run
 
@@ -82,8 +84,10 @@ def _write_sorted(found: Gathered, store: Store, name: str, report: Report) -> S
 def fan_ins(runs: int, most: int) -> list[int]:
     """One factor for each merging pass: the fewest, and as even as can be, whose product is at least `runs`."""
     factors: list[int] = []
-    for left in range(math.ceil(math.log(runs, most) - 1e-9), 0, -1):
-        factors.append(math.ceil((runs / math.prod(factors)) ** (1 / left) - 1e-9))
+    merging_passes = math.ceil(math.log(runs, most) - _ROUNDING)
+    for passes_left in range(merging_passes, 0, -1):
+        still_to_cover = runs / math.prod(factors)
+        factors.append(math.ceil(still_to_cover ** (1 / passes_left) - _ROUNDING))
     return factors
 
 
@@ -97,38 +101,61 @@ def passes(tokens: int, documents: int, sizes: Sizes) -> int:
     return 1 if runs <= sizes.direct_runs else 1 + len(fan_ins(runs, sizes.fan_in))
 
 
-def shuffle(store: Store, slices: list[Slice], seed: int, sizes: Sizes, keep: set[str], stages: Stages) -> list[Slice]:
-    """The same documents in their shuffled order. Each pass frees the one before, except for the parts in `keep`."""
-    tokens, documents = total_tokens(slices), sum(piece.documents for piece in slices)
-    width = np.dtype(store.dtype).itemsize
-    count = _runs(tokens, documents, sizes)
+def shuffle(
+    store: PartStore, slices: list[Slice], seed: int, sizes: Sizes, keep: set[str], stages: Stages
+) -> list[Slice]:
+    """The same documents in their shuffled order, as slices of `store.of_runs()`.
+
+    Each pass frees the one before, except for the parts in `keep`.
+    """
+    tokens = total_tokens(slices)
+    count = _runs(tokens, sum(piece.documents for piece in slices), sizes)
     if count <= sizes.direct_runs:  # small enough for every task to look at all of it
-        factors, count = [], max(count, min(2, len(slices)))
-        first = [SortStretch(store, slices, 0, seed, share, count, f"shuffle-0-{share}") for share in range(count)]
+        factors = []
+        count = max(count, min(2, len(slices)))
+        sorting = [SortStretch(store, slices, 0, seed, share, count, f"shuffle-0-{share}") for share in range(count)]
     else:
         factors = fan_ins(count, sizes.fan_in)
-        count, first, before = math.prod(factors), [], 0
-        stretches: list[list[Slice]] = [[] for _ in range(count)]
-        for piece in slices:
-            stretches[before * count // tokens].append(piece)
-            before += piece.tokens
-        before = 0
-        for number, stretch in enumerate(stretches):
-            first.append(SortStretch(store, stretch, before, seed, 0, 1, f"shuffle-0-{number}"))
-            before += sum(piece.documents for piece in stretch)
+        count = math.prod(factors)
+        sorting = _sorting_by_stretch(store, slices, seed, count)
+    weight = tokens * np.dtype(store.dtype).itemsize // count
 
     def run_pass(number: int, works: list[SortStretch] | list[MergeRuns], inputs: list[Slice]) -> list[Slice]:
-        steps = [Step(work, tokens * width // count) for work in works]
-        runs = list(stages.run(f"shuffle-{number}", steps, Slice))
+        runs = list(stages.run(f"shuffle-{number}", [Assignment(work, weight) for work in works], Slice))
         stages.workspace.free(part_names(inputs) - keep)
         return runs
 
-    runs, narrow = run_pass(0, first, slices), 1
+    runs = run_pass(0, sorting, slices)
+    width = 1
     for number, factor in enumerate(factors, 1):
-        wide, merges = narrow * factor, []
-        for run in range(count):
-            group, share = divmod(run, wide)
-            sources = (group * wide + share // factor, (group + 1) * wide, narrow)
-            merges.append(MergeRuns(store, f"shuffle-{number - 1}", sources, share, wide, f"shuffle-{number}-{run}"))
-        runs, narrow = run_pass(number, merges, runs), wide
+        runs = run_pass(number, _merging(store.of_runs(), number, count, width, factor), runs)
+        width *= factor
     return [run for run in runs if run.documents]
+
+
+def _sorting_by_stretch(store: PartStore, slices: list[Slice], seed: int, count: int) -> list[SortStretch]:
+    """A task for each of `count` stretches of about as many tokens."""
+    tokens = total_tokens(slices)
+    stretches: list[list[Slice]] = [[] for _ in range(count)]
+    tokens_before = 0
+    for piece in slices:
+        stretches[tokens_before * count // tokens].append(piece)
+        tokens_before += piece.tokens
+    works = []
+    documents_before = 0
+    for number, stretch in enumerate(stretches):
+        works.append(SortStretch(store, stretch, documents_before, seed, 0, 1, f"shuffle-0-{number}"))
+        documents_before += sum(piece.documents for piece in stretch)
+    return works
+
+
+def _merging(store: PartStore, number: int, count: int, width: int, factor: int) -> list[MergeRuns]:
+    """Pass `number`. Before it, each group of `width` runs covers the key range once; after it, `factor` times more."""
+    new_width = width * factor
+    works = []
+    for run in range(count):
+        group, share = divmod(run, new_width)
+        # Of each narrower group within this one, the run whose keys include this share's.
+        sources = (group * new_width + share // factor, (group + 1) * new_width, width)
+        works.append(MergeRuns(store, f"shuffle-{number - 1}", sources, share, new_width, f"shuffle-{number}-{run}"))
+    return works

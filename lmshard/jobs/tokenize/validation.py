@@ -2,21 +2,22 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lmshard.encode.documents import KEY_END
+from lmshard.encode.documents import HASH_END
 from lmshard.format.layout import Array
-from lmshard.jobs.tokenize.parts import Gathered, Part, Slice, Store, part_names, total_tokens
-from lmshard.runner.stages import Stages, Step
+from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, part_names, total_tokens
+from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
 
 _TASK_DOCUMENTS, _TASK_SLICES = 4 << 20, 256
 
 
-class Splits(Struct):
+class Division(Struct):
     train: list[Slice]
     val: list[Slice]
 
@@ -29,19 +30,18 @@ class Candidates(Struct):
 
 
 class FindCandidates(Struct, frozen=True):
-    store: Store
+    store: PartStore
     slices: list[Slice]
     bound: int
     name: str
 
     def run(self, report: Report) -> Candidates:
-        found = Gathered.from_slices(self.store, [replace(piece, high=self.bound) for piece in self.slices])
-        return Candidates(
-            found.write_part(self.store, self.name), np.bincount(found.which, minlength=len(self.slices)).tolist()
-        )
+        found = Gathered.from_slices(self.store, [replace(piece, hash_high=self.bound) for piece in self.slices])
+        counts = np.bincount(found.which, minlength=len(self.slices))
+        return Candidates(found.write_part(self.store, self.name), counts.tolist())
 
 
-def split_head(store: Store, slices: list[Slice], target: int) -> Splits:
+def split_head(store: PartStore, slices: list[Slice], target: int) -> Division:
     """The first documents, up to the one that meets the target."""
     before = 0
     for number, piece in enumerate(slices):
@@ -49,71 +49,83 @@ def split_head(store: Store, slices: list[Slice], target: int) -> Splits:
             entries = Part(store, piece.part).entries(piece)
             ends = entries["end"] - entries["start"][0]
             count = int(ends.searchsorted(target - before)) + 1
-            tokens, cut = int(ends[count - 1]), piece.first + count
+            tokens = int(ends[count - 1])
+            cut = piece.first + count
             head = replace(piece, tokens=tokens, documents=count, last=cut)
             rest = replace(piece, tokens=piece.tokens - tokens, documents=piece.documents - count, first=cut)
-            return Splits([rest] * bool(rest.documents) + slices[number + 1 :], [*slices[:number], head])
+            later = slices[number + 1 :]
+            return Division(train=[rest, *later] if rest.documents else later, val=[*slices[:number], head])
         before += piece.tokens
-    return Splits([], slices)
+    return Division([], slices)
 
 
-def split_sample(store: Store, slices: list[Slice], target: int, stages: Stages) -> Splits:
+def split_sample(store: PartStore, slices: list[Slice], target: int, stages: Stages) -> Division:
     """Every document whose hash is under the lowest threshold that meets the target.
 
     Hashes are uniform, so the threshold is known roughly in advance. Tasks copy out the documents under a generous
     bound, and the driver looks at those alone.
     """
-    tokens, documents = total_tokens(slices), sum(piece.documents for piece in slices)
-    share = target / tokens
-    share += 0.1 * share + 8 * (share / documents) ** 0.5 + 32 / documents
     groups = list(_groups(slices))
+    found = _find_candidates(store, groups, target, stages)
+    hashed = [_Hashed.read(store, candidates) for candidates in found]
+    every = _Hashed(*map(np.concatenate, zip(*hashed)))
+    threshold = _threshold(every, target, total_tokens(slices))
+    division = Division([], [])
+    for group, candidates, (hashes, lengths) in zip(groups, found, hashed):
+        chosen = hashes < threshold
+        origins = np.repeat(np.arange(len(group)), candidates.counts)[chosen]
+        tokens_taken = np.bincount(origins, lengths[chosen], len(group)).astype(np.int64).tolist()
+        documents_taken = np.bincount(origins, minlength=len(group)).tolist()
+        if chosen.any():
+            taken = Slice(candidates.piece.part, sum(tokens_taken), sum(documents_taken), hash_high=threshold)
+            division.val.append(taken)
+        for piece, tokens, documents in zip(group, tokens_taken, documents_taken):
+            if left := piece.documents - documents:
+                division.train.append(replace(piece, tokens=piece.tokens - tokens, documents=left, hash_low=threshold))
+    return division
+
+
+def _find_candidates(store: PartStore, groups: list[list[Slice]], target: int, stages: Stages) -> list[Candidates]:
+    """Enough to meet the target. In the rare case that a bound is too low, one four times as high is tried."""
+    tokens = sum(map(total_tokens, groups))
+    documents = sum(piece.documents for group in groups for piece in group)
+    share = target / tokens
+    share += 0.1 * share + 8 * (share / documents) ** 0.5 + 32 / documents  # a margin for chance and uneven lengths
     for attempt in itertools.count():
-        bound, stage = min(KEY_END, int(KEY_END * share * 4**attempt)), f"sample-{attempt}"
-        steps = [
-            Step(
-                FindCandidates(store, group, bound, f"{stage}-{number}"),
-                total_tokens(group) // 100,
-                here=len(groups) == 1,
-            )
-            for number, group in enumerate(groups)
-        ]
-        found = list(stages.run(stage, steps, Candidates))
-        if bound == KEY_END or total_tokens(item.piece for item in found) >= target:
+        stage = f"sample-{attempt}"
+        bound = min(HASH_END, int(HASH_END * share * 4**attempt))
+        assignments = []
+        for number, group in enumerate(groups):
+            work = FindCandidates(store, group, bound, f"{stage}-{number}")
+            assignments.append(Assignment(work, total_tokens(group) // 100, here=len(groups) == 1))
+        found = list(stages.run(stage, assignments, Candidates))
+        pieces = [candidates.piece for candidates in found]
+        if bound == HASH_END or total_tokens(pieces) >= target:
             break
-        stages.workspace.free(part_names(item.piece for item in found))
-
-    keys, lengths = [], []
-    for item in found:
-        index = Part(store, item.piece.part).index
-        keys.append(index["key"].copy())
-        lengths.append(index["end"] - index["start"])
-    threshold = _threshold(np.concatenate(keys), np.concatenate(lengths), target, tokens)
-    splits = Splits([], [])
-    for group, item, its_keys, its_lengths in zip(groups, found, keys, lengths):
-        chosen = its_keys < threshold
-        origins = np.repeat(np.arange(len(group)), item.counts)[chosen]
-        taken, counts = (
-            np.bincount(origins, weights, len(group)).astype(np.int64).tolist()
-            for weights in (its_lengths[chosen], None)
-        )
-        if sum(counts):
-            splits.val.append(Slice(item.piece.part, sum(taken), sum(counts), high=threshold))
-        splits.train += [
-            replace(piece, tokens=piece.tokens - its_tokens, documents=piece.documents - count, low=threshold)
-            for piece, its_tokens, count in zip(group, taken, counts)
-            if count < piece.documents
-        ]
-    return splits
+        stages.workspace.free(part_names(pieces))
+    return found
 
 
-def _threshold(keys: Array, lengths: Array, target: int, tokens: int) -> int:
-    distinct, copies = np.unique(keys, return_inverse=True)
-    sizes = np.bincount(copies, lengths).astype(np.int64)
+class _Hashed(NamedTuple):
+    hashes: Array
+    lengths: Array
+
+    @classmethod
+    def read(cls, store: PartStore, candidates: Candidates) -> "_Hashed":
+        index = Part(store, candidates.piece.part).index
+        return cls(index["content_hash"].copy(), index["end"] - index["start"])
+
+
+def _threshold(candidates: _Hashed, target: int, tokens: int) -> int:
+    distinct, copies = np.unique(candidates.hashes, return_inverse=True)
+    sizes = np.bincount(copies, candidates.lengths).astype(np.int64)  # of each text with all its copies
     totals = np.cumsum(sizes)
     last = min(int(totals.searchsorted(target)), len(distinct) - 1)
     # One huge or much repeated document must not take most of a corpus away from training.
-    swamps = last > 0 and 2 * totals[last] > tokens >= 2 * target and sizes[last] > target
-    return int(distinct[last]) + (not swamps)
+    takes_most = 2 * totals[last] > tokens >= 2 * target
+    if last > 0 and takes_most and sizes[last] > target:
+        return int(distinct[last])
+    return int(distinct[last]) + 1
 
 
 def _groups(slices: Sequence[Slice]) -> Iterator[list[Slice]]:

@@ -29,8 +29,7 @@ def _quotas(cgroups: Path, membership: Path) -> Iterator[int]:
             quota, period = map(int, (cgroups / group / "cpu.max").read_text().split())
             yield math.ceil(quota / period)
         with suppress(OSError, ValueError):  # version 1
-            quota, period = (
-                int((cgroups / "cpu" / group / f"cpu.cfs_{n}_us").read_text()) for n in ("quota", "period")
-            )
+            quota = int((cgroups / "cpu" / group / "cpu.cfs_quota_us").read_text())
+            period = int((cgroups / "cpu" / group / "cpu.cfs_period_us").read_text())
             if quota > 0:
                 yield math.ceil(quota / period)

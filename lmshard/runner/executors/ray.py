@@ -10,7 +10,8 @@ import msgspec
 
 from lmshard.errors import LmshardError, brief
 from lmshard.runner.executors.cpus import usable_cpus
-from lmshard.runner.task import Outcomes, Task, run_task
+from lmshard.runner.process import use_no_thread_pools
+from lmshard.runner.task import Completions, Task, run_task
 
 _RETRIES = 3  # after the loss of a worker or a node
 _QUEUED_A_CPU = 2
@@ -18,6 +19,7 @@ _QUEUED_A_CPU = 2
 
 def _run(encoded: bytes) -> bytes | str:
     """A receipt, or the message of an expected failure."""
+    use_no_thread_pools()
     task = msgspec.msgpack.decode(encoded, type=Task)
     try:
         return (
@@ -27,15 +29,21 @@ def _run(encoded: bytes) -> bytes | str:
         return str(error)
 
 
+def require_ray() -> Any:
+    try:
+        import ray
+    except ImportError:
+        raise LmshardError("--executor ray needs Ray. Install lmshard's `ray` extra on every node.") from None
+    return ray
+
+
 class RayExecutor:
     shares_memory = False
 
     def __init__(self, address: str | None, workers: int | None) -> None:
-        try:
-            import ray
-        except ImportError:
-            raise LmshardError("--executor ray needs Ray. Install lmshard's `ray` extra on every node.") from None
-        self._ray, self._address, self._workers = ray, address or os.environ.get("RAY_ADDRESS"), workers
+        self._ray = require_ray()
+        self._address = address or os.environ.get("RAY_ADDRESS")
+        self._workers = workers
         self._connected = False
 
     def _connect(self) -> None:
@@ -55,7 +63,7 @@ class RayExecutor:
             ) from None
         self._connected = True
 
-    def run(self, tasks: Sequence[Task]) -> Outcomes:
+    def run(self, tasks: Sequence[Task]) -> Completions:
         ray = self._ray
         if not ray.is_initialized():
             self._connect()

@@ -5,21 +5,19 @@ no receipt goes into the next. Detached, a round is followed by a job that takes
 tasks are known only when the stage before it has ended.
 """
 
-import os
 import shutil
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
 from lmshard.errors import LmshardError
-from lmshard.format.atomic import write_file
+from lmshard.options.commands import RunOptions
 from lmshard.runner.executors import slurm_client as slurm
-from lmshard.runner.executors.slurm_client import SlurmOptions
-from lmshard.runner.task import DONE, FAILED, RUNNING, Outcomes, Task
+from lmshard.runner.task import FAILED, RUNNING, Completions, Task, receipts_folder
+from lmshard.storage import Location
 
 ATTEMPTS = 3
 _ROUNDS = "rounds.json"
@@ -41,21 +39,21 @@ class _Rounds(Struct):
     strikes: dict[str, list[str]] = {}  # the logs of the elements that ended at this task
 
 
-def job_name(folder: Path) -> str:
+def job_name(folder: Location) -> str:
     return f"lmshard-{folder.name}"
 
 
-def live_jobs(folder: Path) -> list[slurm.Job] | None:
+def live_jobs(folder: Location) -> list[slurm.QueuedJob] | None:
     """The Slurm jobs of the run in `folder`. None if it has used Slurm and this machine cannot ask."""
-    if not (folder / "slurm").is_dir():
+    if not (folder / "slurm").is_folder():
         return []
     return slurm.live_jobs(job_name(folder)) if shutil.which("squeue") else None
 
 
-def failed_tasks(folder: Path, stage: str, done: set[str]) -> list[dict[str, str | int]]:
+def failed_tasks(folder: Location, stage: str, done: set[str]) -> list[dict[str, str | int]]:
     """Those of a stage that have failed on Slurm and are not done yet."""
     try:
-        rounds = msgspec.json.decode((folder / "slurm" / _ROUNDS).read_bytes(), type=_Rounds)
+        rounds = msgspec.json.decode((folder / "slurm" / _ROUNDS).read(), type=_Rounds)
     except FileNotFoundError:
         return []
     return [
@@ -65,25 +63,25 @@ def failed_tasks(folder: Path, stage: str, done: set[str]) -> list[dict[str, str
     ]
 
 
-def write_private(path: Path, data: bytes) -> None:
-    """For what may hold credentials."""
-    path.unlink(missing_ok=True)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(data)
-
-
 class SlurmExecutor:
     shares_memory = False
 
-    def __init__(self, folder: Path, options: SlurmOptions, successor: Sequence[str] | None, fresh: bool) -> None:
+    def __init__(self, folder: Location, options: RunOptions, successor: Sequence[str] | None, fresh: bool) -> None:
         """With a `successor` command, `run` detaches. A `fresh` run forgets the failures of earlier ones."""
-        self._folder, self._files, self._name = folder, folder / "slurm", job_name(folder)
-        self._options, self._successor = options, successor
-        self._files.mkdir(exist_ok=True)
+        self._folder = folder
+        self._files = folder / "slurm"
+        self._name = job_name(folder)
+        self._flags = slurm.sbatch_flags(options)
+        self._cpus = options.slurm_cpus or 1
+        self._concurrency = options.slurm_concurrency
+        if options.workers and not self._concurrency:
+            self._concurrency = max(1, options.workers // self._cpus)
+        self._successor = successor
+        self._files.make_folder()
         self._state = self._files / _ROUNDS
-        self._rounds = _Rounds() if fresh else msgspec.json.decode(self._state.read_bytes(), type=_Rounds)
+        self._rounds = _Rounds() if fresh else msgspec.json.decode(self._state.read(), type=_Rounds)
 
-    def run(self, tasks: Sequence[Task]) -> Outcomes:
+    def run(self, tasks: Sequence[Task]) -> Completions:
         pending = {task.name: task for task in tasks}
         try:
             while pending:
@@ -115,34 +113,34 @@ class SlurmExecutor:
                         f"Task {name} failed {ATTEMPTS} times on Slurm. Its log is {logs[-1]}. "
                         "If it ran out of time or memory, raise --slurm-time or --slurm-mem; the same command resumes."
                     )
-        for path in (self._folder / RUNNING).iterdir():
-            path.unlink(missing_ok=True)
+        for name in (self._folder / RUNNING).names():
+            (self._folder / RUNNING / name).remove()
 
     def _raise_failure(self) -> None:
         """An element has met an expected failure, which another attempt would only repeat."""
-        if path := min((self._folder / FAILED).iterdir(), default=None):
-            raise LmshardError(path.read_text(encoding="utf-8"))
+        if failures := (self._folder / FAILED).names():
+            raise LmshardError((self._folder / FAILED / min(failures)).read().decode())
 
     def _submit(self, tasks: list[Task]) -> None:
-        options, weight = self._options, sum(task.weight for task in tasks)
-        cpus = options.cpus or 1
-        wanted = max(options.concurrency or _FEWEST_ELEMENTS, weight // (_ELEMENT_WEIGHT * cpus))
+        cpus = self._cpus
+        weight = sum(task.weight for task in tasks)
+        wanted = max(self._concurrency or _FEWEST_ELEMENTS, weight // (_ELEMENT_WEIGHT * cpus))
         count = min(wanted, -(-len(tasks) // cpus), slurm.array_limit())
         elements = [tasks[len(tasks) * n // count : len(tasks) * (n + 1) // count] for n in range(count)]
         for number, element in enumerate(elements):
-            write_private(self._files / f"{number}.tasks", msgspec.msgpack.encode(element))
-        array = f"--array=0-{count - 1}" + (f"%{options.concurrency}" if options.concurrency else "")
+            (self._files / f"{number}.tasks").write(msgspec.msgpack.encode(element), durable=False, private=True)
+        array = f"--array=0-{count - 1}" + (f"%{self._concurrency}" if self._concurrency else "")
         command = [sys.executable, "-m", "lmshard.runner.executors.slurm_element", str(self._files)]
-        self._rounds.job = slurm.submit(self._name, [*options.flags(), array], self._files, "%A_%a.log", command)
+        self._rounds.job = slurm.submit(self._name, [*self._flags, array], self._files, "%A_%a.log", command)
         self._rounds.elements = [[task.name for task in element] for element in elements]
         self._save()
 
     def _save(self) -> None:
-        write_file(self._state, msgspec.json.encode(self._rounds))
+        self._state.write(msgspec.json.encode(self._rounds))
 
     def _detach(self, successor: Sequence[str]) -> None:
         # Not afterok: that would wait for ever behind a failed element.
-        flags = [*self._options.flags(), f"--dependency=afterany:{self._rounds.job}"]
+        flags = [*self._flags, f"--dependency=afterany:{self._rounds.job}"]
         following = slurm.submit(self._name, flags, self._files, "driver-%j.log", successor)
         time.sleep(1)  # for the scheduler to give its reasons
         self._live()
@@ -154,7 +152,7 @@ class SlurmExecutor:
             raise LmshardError(f"Slurm will never start job {stuck.id} ({stuck.reason}). Check the --slurm options.")
         return bool(jobs)
 
-    def _watch(self, pending: dict[str, Task]) -> Outcomes:
+    def _watch(self, pending: dict[str, Task]) -> Completions:
         began, asked, live = time.monotonic(), 0.0, True
         first = next(iter(pending.values()))
         while live:
@@ -163,7 +161,7 @@ class SlurmExecutor:
             time.sleep(min(pause, 2))
             if time.monotonic() - asked >= pause or not pending:
                 asked, live = time.monotonic(), self._live()
-            for key in os.listdir(first.path(DONE).parent):
+            for key in receipts_folder(self._folder, first.stage).names():
                 if (task := pending.get(f"{first.stage}.{key}")) and (receipt := task.receipt()):
                     del pending[task.name]
                     yield task, receipt

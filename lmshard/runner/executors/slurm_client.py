@@ -7,12 +7,11 @@ import shutil
 import subprocess
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from lmshard.errors import LmshardError
+from lmshard.options.commands import RunOptions
+from lmshard.storage import Location
 
 _QUERY_ATTEMPTS = 5
 # Reasons for which a pending job never starts unless someone steps in.
@@ -22,35 +21,31 @@ _STUCK = re.compile(
 )
 
 
-class SlurmOptions(Struct, frozen=True):
-    partition: str | None = None
-    account: str | None = None
-    time: str | None = None
-    memory: str | None = None
-    cpus: int | None = None
-    concurrency: int | None = None
-    extra: tuple[str, ...] = ()
-
-    def flags(self) -> list[str]:
-        named = {
-            "partition": self.partition,
-            "account": self.account,
-            "time": self.time,
-            "mem": self.memory,
-            "cpus-per-task": self.cpus,
-        }
-        flags = [f"--{name}={value}" for name, value in named.items() if value is not None]
-        return flags + [word for option in self.extra for word in shlex.split(option)]
-
-
-class Job(NamedTuple):
+class QueuedJob(NamedTuple):
     id: str
     state: str
     reason: str
 
     @property
+    def array_id(self) -> str:
+        """The id without the number of an element."""
+        return self.id.partition("_")[0]
+
+    @property
     def stuck(self) -> bool:
         return self.state == "PENDING" and _STUCK.search(self.reason) is not None
+
+
+def sbatch_flags(options: RunOptions) -> list[str]:
+    named = {
+        "partition": options.slurm_partition,
+        "account": options.slurm_account,
+        "time": options.slurm_time,
+        "mem": options.slurm_mem,
+        "cpus-per-task": options.slurm_cpus,
+    }
+    flags = [f"--{name}={value}" for name, value in named.items() if value is not None]
+    return flags + [word for option in options.slurm_option for word in shlex.split(option)]
 
 
 def require_slurm() -> None:
@@ -75,24 +70,24 @@ def _run(command: Sequence[str], script: str = "", attempts: int = 1) -> str:
     )
 
 
-def submit(name: str, flags: Sequence[str], logs: Path, log_name: str, command: Sequence[str]) -> str:
+def submit(name: str, flags: Sequence[str], logs: Location, log_name: str, command: Sequence[str]) -> str:
     output = f"{str(logs).replace('%', '%%')}/{log_name}"
     script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
     answer = _run(["sbatch", *flags, "--parsable", f"--job-name={name}", f"--output={output}"], script)
     return answer.split()[-1].partition(";")[0]
 
 
-def live_jobs(name: str) -> list[Job]:
+def live_jobs(name: str) -> list[QueuedJob]:
     """Those of a run, but for the one that this process is."""
     lines = _run(["squeue", "--noheader", "--all", f"--name={name}", "--format=%i|%T|%r"], attempts=_QUERY_ATTEMPTS)
-    jobs = [Job(*line.strip().split("|", 2)) for line in lines.splitlines() if line.count("|") >= 2]
+    jobs = [QueuedJob(*line.strip().split("|", 2)) for line in lines.splitlines() if line.count("|") >= 2]
     return [job for job in jobs if job.id != os.environ.get("SLURM_JOB_ID")]
 
 
 def cancel(name: str, seconds: float = 30) -> None:
     """Cancel a run's jobs, and give them time to leave the queue."""
     deadline = time.monotonic() + seconds
-    if ids := sorted({job.id.partition("_")[0] for job in live_jobs(name)}):
+    if ids := sorted({job.array_id for job in live_jobs(name)}):
         subprocess.run(["scancel", *ids], capture_output=True)
         while live_jobs(name) and time.monotonic() < deadline:
             time.sleep(0.25)

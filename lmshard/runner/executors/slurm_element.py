@@ -2,19 +2,20 @@
 
 import os
 import sys
-from pathlib import Path
 
 import msgspec
 
 from lmshard.errors import LmshardError
-from lmshard.format.atomic import write_file
 from lmshard.runner.executors.cpus import usable_cpus
 from lmshard.runner.executors.local import LocalExecutor, WorkerDied
-from lmshard.runner.task import FAILED, SCRATCH, Task
+from lmshard.runner.process import use_no_thread_pools
+from lmshard.runner.task import FAILED, Task
+from lmshard.storage import Location, locate
 
 
-def main(files: Path, element: str) -> None:
-    tasks = msgspec.msgpack.decode((files / f"{element}.tasks").read_bytes(), type=list[Task])
+def main(files: Location, element: str) -> None:
+    use_no_thread_pools()
+    tasks = msgspec.msgpack.decode((files / f"{element}.tasks").read(), type=list[Task])
     try:
         for outcome in LocalExecutor(usable_cpus()).run(tasks):
             if outcome:
@@ -22,9 +23,9 @@ def main(files: Path, element: str) -> None:
     except WorkerDied as error:  # worth another attempt
         sys.exit(str(error))
     except LmshardError as error:
-        write_file(files.parent / FAILED / element, str(error).encode(errors="replace"), files.parent / SCRATCH)
+        (files.parent / FAILED / element).write(str(error).encode(errors="replace"))
         sys.exit(str(error))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), os.environ["SLURM_ARRAY_TASK_ID"])
+    main(locate(sys.argv[1]), os.environ["SLURM_ARRAY_TASK_ID"])

@@ -1,14 +1,17 @@
-"""Files that appear whole or not at all, even after a power cut."""
+"""Local files that appear whole or not at all, even after a power cut."""
 
 import ctypes
+import functools
 import io
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+_TEMPORARY = re.compile(r"\.[0-9a-f]{32}\.tmp")
 _WRITE_BEHIND_BYTES = 2 << 20
 _SYNC_FILE_RANGE_WRITE = 2
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)  # Linux only
@@ -25,16 +28,19 @@ class _WriteBehind(io.BufferedWriter):
         if self._unsent >= _WRITE_BEHIND_BYTES and _sync_file_range:
             size = self._unsent - self._unsent % _WRITE_BEHIND_BYTES
             _sync_file_range(self.fileno(), ctypes.c_int64(self._sent), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
-            self._sent, self._unsent = self._sent + size, self._unsent - size
+            self._sent += size
+            self._unsent -= size
         return count
 
 
 @contextmanager
-def atomic_file(path: Path, scratch: Path | None = None, durable: bool = True) -> Iterator[BinaryIO]:
-    """Write under a unique name in `scratch`, then rename: two writers of the same bytes cannot harm each other."""
-    temporary = (scratch or path.parent) / f".{uuid.uuid4().hex}.tmp"
+def atomic_file(path: Path, durable: bool, private: bool) -> Iterator[BinaryIO]:
+    """Write under a unique name, then rename. Both lie in one folder: on Lustre, other renames take a global lock."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    buffered = _WriteBehind if durable else io.BufferedWriter
+    opener = functools.partial(os.open, mode=0o600 if private else 0o666)
     try:
-        with (_WriteBehind if durable else io.BufferedWriter)(io.FileIO(temporary, "xb")) as file:
+        with buffered(io.FileIO(temporary, "xb", opener=opener)) as file:
             yield file
             if durable:
                 file.flush()
@@ -46,18 +52,5 @@ def atomic_file(path: Path, scratch: Path | None = None, durable: bool = True) -
         raise
 
 
-def write_file(path: Path, data: bytes, scratch: Path | None = None, durable: bool = True) -> None:
-    with atomic_file(path, scratch, durable) as file:
-        file.write(data)
-
-
-def sync_path(path: Path) -> None:
-    """Make a file, or the renames in a folder, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        if not path.is_dir():  # some file systems cannot do it for folders
-            raise
-    finally:
-        os.close(descriptor)
+def is_temporary(name: str) -> bool:
+    return _TEMPORARY.fullmatch(name) is not None

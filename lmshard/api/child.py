@@ -1,0 +1,62 @@
+"""The program in which a job that was called from Python runs. relay.py is the other end of its pipe."""
+
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from lmshard.api.work import perform
+from lmshard.display.phrases import safe
+from lmshard.errors import LmshardError, explain
+from lmshard.observer import Observer
+from lmshard.runner.process import INTERRUPTS, become_driver, end_with_parent
+
+
+class _Sender(Observer):
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+
+    def send(self, event: str, *arguments: object) -> None:
+        with suppress(OSError):  # the caller has stopped listening, and has told us to end
+            self._pipe.send((event, arguments))
+
+    def warn(self, message: str) -> None:
+        self.send("warn", message)
+
+    def begin(self, stage: str, tasks: int, reused: int, weight: int, weight_done: int) -> None:
+        self.send("begin", stage, tasks, reused, weight, weight_done)
+
+    def advance(self, weight_done: int, tokens: int) -> None:
+        self.send("advance", weight_done, tokens)
+
+    def end(self, failed: bool) -> None:
+        self.send("end", failed)
+
+
+def main(descriptor: int, caller: int) -> None:
+    become_driver()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the caller to decide
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
+    end_with_parent(signal.SIGTERM)
+    if os.getppid() != caller:  # it died before we asked to be told
+        return
+    os.set_inheritable(descriptor, False)
+    pipe = Connection(descriptor)
+    sender = _Sender(pipe)
+    try:
+        sender.send("result", perform(pipe.recv(), sender))
+    except LmshardError as error:
+        sender.send("error", LmshardError(safe(str(error))))
+    except OSError as error:
+        sender.send("error", LmshardError(safe(str(explain(error)))))
+    except KeyboardInterrupt:
+        sender.send("error", LmshardError("The job was stopped by SIGTERM. Make the same call again, to resume."))
+    except Exception:
+        sender.send("error", RuntimeError(f"lmshard failed:\n{traceback.format_exc()}"))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nothing is left to interrupt
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,117 @@
+"""Run a job in a fresh interpreter, and relay its progress, warnings and errors to the caller.
+
+A driver forks, handles signals, sets environment variables and configures libraries. None of that is safe in a
+notebook, in a thread, or after torch or a tokenizer has started threads. So it all happens in a child (child.py).
+"""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lmshard.api.work import AnyOptions, Result
+from lmshard.display.phrases import safe
+from lmshard.display.progress import ProgressDisplay
+from lmshard.errors import LmshardError, LmshardWarning
+from lmshard.options.commands import RunOptions, TokenizeOptions
+from lmshard.runner.process import how_it_ended, interrupts_held
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+Child = subprocess.Popen[bytes]
+
+_DESCRIPTOR_PATH = re.compile(r"@?/(?:dev|proc/self)/fd/(\d+)")
+_CALLERS_FRAME = 4  # above _listen, perform_in_child and the public function
+_LOOK_SECONDS = 0.25
+
+
+def perform_in_child(options: AnyOptions) -> Result:
+    from multiprocessing import Pipe
+
+    options = _with_callers_ray(options)
+    ours, theirs = Pipe()
+    command = [sys.executable, "-m", "lmshard.api.child", str(theirs.fileno()), str(os.getpid())]
+    display = ProgressDisplay(options.quiet)
+    child = None
+    try:
+        with theirs, interrupts_held():
+            child = subprocess.Popen(command, env=_environment(), pass_fds=[theirs.fileno(), *_descriptors(options)])
+        with suppress(OSError):  # if it has died already, _receive says how
+            ours.send(options)
+        return _listen(child, ours, display)
+    except BaseException:
+        if child:
+            child.terminate()  # which it takes as Ctrl-C: it cancels its cluster jobs and keeps what is done
+        display.end(failed=True)
+        raise
+    finally:
+        ours.close()
+        if child:
+            _wait_for(child)
+
+
+def _listen(child: Child, pipe: "Connection", display: ProgressDisplay) -> Result:
+    while True:
+        event, arguments = _receive(child, pipe)
+        if event == "result":
+            return dict(arguments[0])
+        if event == "error":
+            raise arguments[0]
+        if event == "warn":
+            with display.paused():
+                warnings.warn(safe(arguments[0]), LmshardWarning, stacklevel=_CALLERS_FRAME)
+        else:  # another of Observer's methods
+            getattr(display, event)(*arguments)
+
+
+def _receive(child: Child, pipe: "Connection") -> tuple[str, tuple[Any, ...]]:
+    with suppress(EOFError, OSError):
+        # A process that another thread has forked may hold the child's end open, so silence is no sign of life.
+        while not pipe.poll(_LOOK_SECONDS) and child.poll() is None:
+            pass
+        if pipe.poll():
+            event, arguments = pipe.recv()
+            return event, arguments
+    raise LmshardError(f"The process that ran the job {how_it_ended(child.wait())}. Make the same call again.")
+
+
+def _wait_for(child: Child) -> None:
+    try:
+        child.wait()
+    except BaseException:  # a second Ctrl-C
+        child.kill()
+        child.wait()
+        raise
+
+
+def _environment() -> dict[str, str]:
+    """The caller's, with its import path. Its script's folder is left out, where a `datasets` may be its own."""
+    ours = str(Path(__file__).parents[2])
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    left_out = {os.getcwd(), os.path.dirname(os.path.abspath(script)) if script else ""} - {ours}
+    folders = [os.path.abspath(folder) for folder in sys.path]
+    path = os.pathsep.join(folder for folder in folders if folder not in left_out)
+    return os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
+
+
+def _descriptors(options: AnyOptions) -> list[int]:
+    """Those of the caller's open files that are named as inputs, like /dev/fd/63."""
+    inputs = (*options.inputs, *options.val_input) if isinstance(options, TokenizeOptions) else ()
+    matches = (_DESCRIPTOR_PATH.fullmatch(text) for text in inputs)
+    return [int(match[1]) for match in matches if match and os.path.exists(match[0].lstrip("@"))]
+
+
+def _with_callers_ray(options: AnyOptions) -> AnyOptions:
+    """A caller that has joined a Ray cluster means that one."""
+    ray = sys.modules.get("ray")
+    wants_some_ray = isinstance(options, RunOptions) and options.executor == "ray" and not options.ray_address
+    if wants_some_ray and ray is not None and ray.is_initialized():
+        address: Any = {"ray_address": ray.get_runtime_context().gcs_address}
+        return dataclasses.replace(options, **address)
+    return options

@@ -1,0 +1,63 @@
+"""click's parameters, from declared options."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from lmshard.options.config import CONFIG_HELP, gather
+from lmshard.options.declare import Option, OptionError, Options
+from lmshard.options.values import Switch, Texts, Value
+
+T = TypeVar("T", bound=Options)
+
+
+class FlagType(click.ParamType):  # type: ignore[type-arg]  # generic only in recent versions of click
+    def __init__(self, value: Value) -> None:
+        self.name = value.placeholder
+        self._value = value
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._value.from_text(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def command(options: type[T], short_help: str, config: bool = False) -> Callable[[Callable[[T], None]], click.Command]:
+    """Make a command of a function that takes checked options."""
+
+    def decorate(function: Callable[[T], None]) -> click.Command:
+        def run(**flags: Any) -> None:
+            context = click.get_current_context()
+            typed = [name for name in flags if context.get_parameter_source(name) is ParameterSource.COMMANDLINE]
+            try:
+                gathered = gather(options, {name: flags[name] for name in typed if flags[name] != ()})
+            except OptionError as error:
+                raise click.UsageError(str(error), context) from None
+            function(gathered)
+
+        parameters = [_parameter(option) for option in options.declared().values()]
+        if config:
+            parameters.append(click.Option(["--config"], metavar="FILE", help=CONFIG_HELP))
+        return click.Command(function.__name__, None, run, parameters, help=function.__doc__, short_help=short_help)
+
+    return decorate
+
+
+def _parameter(option: Option) -> click.Parameter:
+    """Defaults and required options are left to `gather`, since a config file may give them."""
+    value = option.value
+    several = isinstance(value, Texts)
+    if option.positional:
+        return click.Argument([option.name], required=False, nargs=-1 if several else 1, metavar=value.placeholder)
+    letter = [f"-{option.letter}"] if option.letter else []
+    if isinstance(value, Switch):
+        flag = f"{option.flag}/--no-{option.flag[2:]}" if value.negatable else option.flag
+        return click.Option([*letter, flag], is_flag=True, help=option.description)
+    if several:
+        return click.Option([option.flag], multiple=True, metavar=value.placeholder, help=option.description)
+    return click.Option(
+        [*letter, option.flag], type=FlagType(value), metavar=value.placeholder, help=option.description
+    )

@@ -1,0 +1,165 @@
+"""All that differs between text, chat and multiple-choice records, on their way to documents.
+
+format/layout.py says what is stored for each.
+"""
+
+import dataclasses
+import functools
+import string
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from lmshard.encode.choice import ChoiceEncoder
+from lmshard.encode.description import Description
+from lmshard.encode.documents import ChatSettings, Encoder, EncoderSettings
+from lmshard.encode.record import CHAT_COLUMNS, ChoiceFields
+from lmshard.encode.text import TextEncoder
+from lmshard.errors import LmshardError
+from lmshard.format.layout import KindName
+from lmshard.format.manifest import fingerprint
+from lmshard.format.recipe import TokenizeRecipe
+from lmshard.options.commands import TokenizeOptions
+from lmshard.storage import locate
+
+Templates = dict[str, str]  # each chat template's source, by name
+
+
+class RecordKind(ABC):
+    name: KindName
+    own_options: tuple[str, ...]  # that no other kind takes, so that giving one chooses this kind
+    all_for_validation = False  # unless a flag says otherwise
+
+    def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...] | None:
+        """The fields that the encoder reads from whole records. None if it takes only a text."""
+        return None
+
+    def framed_by(self, options: TokenizeOptions) -> tuple[str, ...]:
+        """Which of "bos" and "eos" may be added to a document. Refuses options that ask for the others."""
+        return ("bos", "eos")
+
+    def templates(self, options: TokenizeOptions, tokenizer: Description) -> Templates:
+        return {}
+
+    def completed(
+        self, recipe: TokenizeRecipe, options: TokenizeOptions, tokenizer: Description, templates: Templates
+    ) -> TokenizeRecipe:
+        """The recipe with this kind's own fields."""
+        return recipe
+
+    def settings(self, recipe: TokenizeRecipe, templates: Templates) -> EncoderSettings:
+        parse_special = recipe.special_tokens == "parse"
+        return EncoderSettings(self.name, recipe.dtype, recipe.seed, recipe.bos_id, recipe.eos_id, parse_special)
+
+    @abstractmethod
+    def encoder(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder: ...
+
+
+class _TextKind(RecordKind):
+    name = "text"
+    own_options = ("text_field", "separator")
+
+    def encoder(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder:
+        return TextEncoder(tokenizer_json, settings, fast)
+
+
+class _ChatKind(RecordKind):
+    name = "chat"
+    own_options = ("chat_template", "train_on")
+
+    def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
+        return CHAT_COLUMNS
+
+    def framed_by(self, options: TokenizeOptions) -> tuple[str, ...]:
+        for role, wanted in (("bos", options.bos), ("eos", options.eos)):
+            if wanted:
+                raise LmshardError(f"A chat template adds its own {role.upper()}. Leave out --{role}.")
+        return ()
+
+    def templates(self, options: TokenizeOptions, tokenizer: Description) -> Templates:
+        if options.chat_template:
+            return {"default": _read_template(options.chat_template)}
+        if "default" not in tokenizer.chat_templates:
+            raise LmshardError(
+                f"These are chat records, and {options.tokenizer} has no chat template. Use an instruct model's "
+                "--tokenizer, or pass --chat-template FILE. To read one field as plain text, pass --text-field."
+            )
+        return {name: source for name, source in tokenizer.chat_templates.items() if name in ("default", "tool_use")}
+
+    def completed(
+        self, recipe: TokenizeRecipe, options: TokenizeOptions, tokenizer: Description, templates: Templates
+    ) -> TokenizeRecipe:
+        named = {"eos_token": options.eos_token, "bos_token": options.bos_token}
+        return dataclasses.replace(
+            recipe,
+            train_on=options.train_on or "assistant",
+            chat_template=fingerprint(templates),
+            template_variables=tokenizer.special_tokens | {role: token for role, token in named.items() if token},
+        )
+
+    def settings(self, recipe: TokenizeRecipe, templates: Templates) -> EncoderSettings:
+        assert recipe.template_variables is not None and recipe.train_on
+        chat = ChatSettings(
+            templates=tuple(sorted(templates.items())),
+            variables=tuple(sorted(recipe.template_variables.items())),
+            train_on=recipe.train_on,
+            now=recipe.template_time,
+        )
+        return replace(super().settings(recipe, templates), chat=chat)
+
+    def encoder(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder:
+        from lmshard.encode.chat.encoder import ChatEncoder  # which loads Jinja
+
+        return ChatEncoder(tokenizer_json, settings, fast)
+
+
+class _ChoiceKind(RecordKind):
+    name = "choice"
+    own_options = ChoiceFields._fields
+    all_for_validation = True
+
+    def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
+        return (*ChoiceFields.named_by(recipe), *string.ascii_uppercase)
+
+    def framed_by(self, options: TokenizeOptions) -> tuple[str, ...]:
+        if options.eos or options.eos_token is not None:
+            flag = "--eos" if options.eos else "--eos-token"
+            raise LmshardError(f"A question ends in its answer, not an EOS. Leave out {flag}.")
+        return ("bos",)
+
+    def completed(
+        self, recipe: TokenizeRecipe, options: TokenizeOptions, tokenizer: Description, templates: Templates
+    ) -> TokenizeRecipe:
+        return dataclasses.replace(recipe, **ChoiceFields.named_by(options)._asdict())
+
+    def settings(self, recipe: TokenizeRecipe, templates: Templates) -> EncoderSettings:
+        return replace(super().settings(recipe, templates), choice_fields=ChoiceFields.named_by(recipe))
+
+    def encoder(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder:
+        return ChoiceEncoder(tokenizer_json, settings, fast)
+
+
+KINDS: dict[KindName, RecordKind] = {kind.name: kind for kind in (_TextKind(), _ChatKind(), _ChoiceKind())}
+
+
+def settings_of(recipe: TokenizeRecipe, templates: Templates) -> EncoderSettings:
+    return KINDS[recipe.kind].settings(recipe, templates)
+
+
+def new_encoder(tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder:
+    return KINDS[settings.kind].encoder(tokenizer_json, settings, fast)
+
+
+@functools.lru_cache(maxsize=1)
+def load_encoder(tokenizer_file: str, settings: EncoderSettings, fast: bool) -> Encoder:
+    """One for each process. The file must never change."""
+    return new_encoder(locate(tokenizer_file).read().decode(), settings, fast)
+
+
+def _read_template(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", "it is not UTF-8")
+        raise LmshardError(f"Cannot read --chat-template {path:.200} ({cause}). Name a Jinja file.") from None

@@ -1,0 +1,60 @@
+"""Reading .npy files, and refusing those that are not whole."""
+
+import io
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lmshard.errors import LmshardError, brief
+from lmshard.format.layout import Array
+from lmshard.storage import Location
+
+RESTORE = "Restore it from a copy, or build the dataset again."
+_MOST_HEADER_BYTES = 4096
+
+
+class ArrayHeader(NamedTuple):
+    dtype: np.dtype[Any]
+    items: int
+    data_offset: int
+
+
+def missing(file: Location) -> LmshardError:
+    return LmshardError(f"{file} is missing. {RESTORE}")
+
+
+def read_header(file: Location) -> ArrayHeader:
+    info = file.info()
+    if info is None:
+        raise missing(file)
+    return _parse_header(file, file.read(0, _MOST_HEADER_BYTES), info.size)
+
+
+def map_array(file: Location, dtype: np.dtype[Any], items: int, scattered: bool = False) -> Array:
+    """An .npy file as a flat array, provided that it holds so many items of `dtype`."""
+    try:
+        data = file.map(scattered)
+    except FileNotFoundError:
+        raise missing(file) from None
+    header = _parse_header(file, data[:_MOST_HEADER_BYTES].tobytes(), len(data))
+    if (header.dtype, header.items) != (dtype, items):
+        raise LmshardError(f"{file} holds {header.items:,} of {header.dtype}, not {items:,} of {dtype}. {RESTORE}")
+    return data[header.data_offset :].view(dtype)
+
+
+def _parse_header(file: Location, head: bytes, size: int) -> ArrayHeader:
+    stream = io.BytesIO(head)
+    try:
+        major, _ = np.lib.format.read_magic(stream)
+        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read(stream)
+    except Exception as error:  # numpy parses the header as Python source, which fails in many ways
+        raise LmshardError(f"{file} is not a whole .npy file ({brief(error)}). {RESTORE}") from None
+    if fortran_order and len(shape) > 1:
+        raise LmshardError(f"{file} is stored column by column. Save it in C order.")
+    header = ArrayHeader(dtype, math.prod(shape), stream.tell())
+    expected = header.data_offset + header.items * dtype.itemsize
+    if size != expected:
+        raise LmshardError(f"{file} has {size:,} bytes, and its header calls for {expected:,}. {RESTORE}")
+    return header

@@ -1,0 +1,97 @@
+"""A recipe is all that decides a dataset's bytes, but for its inputs. The manifest stores it as "options".
+
+The order of the fields is their stored order. To add one, put it last and give it a default (see stored.py).
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from lmshard.format.layout import KindName
+from lmshard.format.stored import from_stored, without_defaults
+
+R = TypeVar("R", bound="Recipe")
+
+
+class Difference(NamedTuple):
+    name: str
+    before: Any
+    now: Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    command: ClassVar[str]
+
+    @classmethod
+    def from_stored(cls: type[R], stored: Mapping[str, Any]) -> R:
+        """Upgrades the recipe of any earlier release."""
+        return from_stored(cls, stored)
+
+    def stored(self) -> dict[str, Any]:
+        return {"command": self.command, **without_defaults(self)}
+
+    def differences(self, stored: Mapping[str, Any]) -> list[Difference]:
+        """Where a stored recipe of the same command would give other bytes than this one."""
+        earlier = self.from_stored(stored)
+        fields = dataclasses.fields(self)
+        compared = [Difference(f.name, getattr(earlier, f.name), getattr(self, f.name)) for f in fields if f.compare]
+        known = {"command", *(f.name for f in fields)}
+        of_later_releases = [Difference(name, value, None) for name, value in stored.items() if name not in known]
+        return [found for found in compared + of_later_releases if found.before != found.now]
+
+
+@dataclass(frozen=True)
+class TokenizeRecipe(Recipe):
+    command: ClassVar[str] = "tokenize"
+
+    kind: KindName
+    tokenizer: str  # its fingerprint
+    dtype: str
+    text_field: str | None
+    format: str | None
+    encoding: str | None
+    separator: str | None
+    special_tokens: str
+    shard_tokens: int
+    val_tokens: int | None
+    val_from: str
+    skip_docs: int
+    max_docs: int | None
+    max_tokens: int | None
+    shuffle: bool
+    seed: int
+    val_inputs: int  # how many of the inputs, the last ones, are for validation
+    bos_id: int | None
+    eos_id: int | None
+    # Chat
+    train_on: str | None = None
+    chat_template: str | None = None  # the templates' fingerprint
+    template_variables: dict[str, str] | None = None
+    template_time: str | None = field(default=None, compare=False)  # when the run began, if a template prints that
+    # Multiple choice
+    question_field: str | None = None
+    choices_field: str | None = None
+    answer_field: str | None = None
+    subject_field: str | None = None
+
+
+@dataclass(frozen=True)
+class PackRecipe(Recipe):
+    command: ClassVar[str] = "pack"
+
+    dataset: str  # the checksum of its manifest
+    pad_token: int
+    seq_len: int
+    strategy: str
+    overlong: str
+    shard_tokens: int
+    seed: int
+    group_documents: int
+    tokenize: dict[str, Any] | None = field(default=None, compare=False)  # the dataset's own recipe, as stored
+
+
+def tokenize_recipe(stored: Mapping[str, Any]) -> TokenizeRecipe:
+    """How a dataset's documents were made, whether or not they were packed afterwards."""
+    return TokenizeRecipe.from_stored(stored.get("tokenize", stored))

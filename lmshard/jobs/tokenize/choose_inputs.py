@@ -1,0 +1,69 @@
+"""Which files are read for training, and which for validation."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+from lmshard.errors import LmshardError
+from lmshard.observer import Observer
+from lmshard.options.commands import TokenizeOptions
+from lmshard.sources.find import Finder
+from lmshard.sources.inputs import Input
+
+_HUB_OPTIONS = ("subset", "split", "revision", "download")
+
+
+def choose_inputs(options: TokenizeOptions, observer: Observer) -> tuple[list[Input], list[Input]]:
+    """The inputs, and those of --val-input."""
+    finder = _finder(options, options.split, observer)
+    with_splits = [text for text in options.inputs if finder.has_splits(text)]
+    hub_flags = [f"--{name}" for name in _HUB_OPTIONS if getattr(options, name)]
+    if hub_flags and not with_splits:
+        observer.warn(f"No input is a hub dataset, so {', '.join(hub_flags)} does nothing: every file named is read.")
+    inputs = finder.find(options.inputs)
+    val_inputs = []
+    for text in options.val_input:
+        if with_splits and _may_name_a_split(text):
+            val_inputs += _finder(options, text, observer).find(with_splits)
+        else:
+            val_inputs += finder.find([text])
+    inputs = _without_held_out(inputs, val_inputs, observer)
+    _warn_of_empty_and_repeated(inputs, observer)
+    return inputs, val_inputs
+
+
+def _finder(options: TokenizeOptions, split: str | None, observer: Observer) -> Finder:
+    return Finder(
+        observer.warn,
+        out=Path(options.out) if options.out else None,
+        subset=options.subset,
+        split=split,
+        revision=options.revision,
+        download=options.download,
+        any_extension=options.format is not None,
+    )
+
+
+def _may_name_a_split(text: str) -> bool:
+    return text.replace("-", "").replace("_", "").isalnum() and not os.path.isfile(text)
+
+
+def _without_held_out(inputs: list[Input], val_inputs: list[Input], observer: Observer) -> list[Input]:
+    held_out = {item.name for item in val_inputs}
+    in_both = [item.name for item in inputs if item.name in held_out]
+    if not in_both:
+        return inputs
+    if len(in_both) == len(inputs):
+        raise LmshardError("--val-input names all of the input, which leaves nothing to train on. Name other files.")
+    observer.warn(
+        f"{len(in_both):,} input files, such as {in_both[0]}, are in --val-input too, and go to validation only."
+    )
+    return [item for item in inputs if item.name not in held_out]
+
+
+def _warn_of_empty_and_repeated(inputs: list[Input], observer: Observer) -> None:
+    if empty := [item.name for item in inputs if item.size == 0]:
+        observer.warn(f"{len(empty):,} of the input files are empty, such as {empty[0]}.")
+    for (name, _), count in Counter((item.name, item.location) for item in inputs).most_common(1):
+        if count > 1:
+            observer.warn(f"{name} is among the inputs {count} times, and is read each time.")

@@ -1,0 +1,174 @@
+"""The options of tokenize, pack, export and verify. To add one, declare it here and name it in keywords.py."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lmshard.errors import LmshardError
+from lmshard.format.layout import KindName
+from lmshard.options.declare import OptionError, Options, option
+from lmshard.options.values import Count, OneOf, Separator, Share, Switch, Text, TextEncoding, Texts, Whole
+from lmshard.storage import Location, locate
+
+ExecutorName = Literal["local", "slurm", "ray"]
+EngineName = Literal["auto", "reference"]
+InputFormat = Literal["jsonl", "json", "csv", "tsv", "tsv-unquoted", "text"]
+SpecialTokens = Literal["text", "parse"]
+TrainOn = Literal["assistant", "last", "all"]
+ValFrom = Literal["sample", "head"]
+OnError = Literal["fail", "skip"]
+Strategy = Literal["best-fit", "greedy", "pad", "concat"]
+Overlong = Literal["split", "truncate", "drop"]
+ExportFormat = Literal["megatron", "llmc", "datatrove", "olmo", "parquet"]
+
+SUCCESSOR_COMMAND = "carry-on"  # the hidden command by which Slurm carries a detached run on
+_SEED = Whole(-(2**63), 2**63 - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions(Options):
+    json: bool = option(Switch(), False, "Print the result as JSON.")
+    quiet: bool = option(Switch(), False, "Print only warnings and errors.", letter="q")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(ReportOptions):
+    """Where and how a resumable job runs. None of this changes the bytes."""
+
+    out: str | None = option(Text("FOLDER"), None, "Where to write.  [required, except for a dry run]", letter="o")
+    workers: int | None = option(Whole(1), None, "Tasks at once.", otherwise="the usable cores")
+    executor: ExecutorName = option(OneOf(ExecutorName), "local", "What runs the tasks.")
+    slurm_partition: str | None = option(Text(), None, "Of each job.")
+    slurm_account: str | None = option(Text(), None, "Of each job.")
+    slurm_time: str | None = option(Text("TIME"), None, "Time limit of each job, as sbatch takes it.")
+    slurm_mem: str | None = option(Text("SIZE"), None, "Memory of each job, as sbatch takes it.")
+    slurm_cpus: int | None = option(Whole(1), None, "CPUs, and so workers, of each job.")
+    slurm_concurrency: int | None = option(Whole(1), None, "Jobs running at once.")
+    slurm_option: tuple[str, ...] = option(Texts("OPTION"), (), "More for sbatch: --slurm-option=--qos=low")
+    detach: bool = option(Switch(), False, "Hand the whole run to Slurm, and return.")
+    ray_address: str | None = option(
+        Text("ADDRESS"), None, "The Ray cluster to join.", otherwise="RAY_ADDRESS, else a cluster on this machine"
+    )
+    overwrite: bool = option(Switch(), False, "Remove what lmshard wrote in the folder, and start again.")
+    dry_run: bool = option(Switch(), False, "Predict the result, and write nothing.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.out and not self.dry_run:
+            raise OptionError("Missing option -o / --out: the folder to write to.")
+        if self.detach and self.executor != "slurm" and not self.dry_run:
+            raise LmshardError("--detach hands the run to Slurm. Add --executor slurm, or leave it out.")
+
+    @property
+    def target(self) -> Location:
+        """OUT, which only a dry run may lack."""
+        assert self.out
+        return locate(self.out)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """How work is divided. None of this changes the bytes; tests shrink it to reach what only size reaches."""
+
+    unit_bytes: int | None = None  # None: from the corpus and the workers
+    part_tokens: int = 32 << 20
+    part_documents: int = 1 << 19
+    run_tokens: int = 64 << 20  # that one shuffle task sorts
+    fan_in: int = 128  # runs that one shuffle task reads
+    direct_runs: int = 8  # a corpus of up to this many runs is shuffled in one pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardingOptions(RunOptions):
+    shard_tokens: int = option(Count(), "100M", "Tokens in a shard, about.")
+    seed: int = option(_SEED, 42, "Of every choice that is left to chance.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeOptions(ShardingOptions):
+    inputs: tuple[str, ...] = option(
+        Texts("INPUT..."), help="Files, folders, globs, URLs or hub names.", positional=True
+    )
+    tokenizer: str = option(Text(), "openai-community/gpt2", "A hub name, a folder or a tokenizer.json.")
+    trust_remote_code: bool = option(Switch(), False, "Let the tokenizer's repository run its own code.")
+    engine: EngineName = option(OneOf(EngineName), "auto", "Both give the same bytes.")
+    kind: KindName | None = option(OneOf(KindName), None, "What a record is.", otherwise="from its fields")
+    text_field: str | None = option(Text(), None, "Dots reach nested fields.", otherwise="text, else content")
+    format: InputFormat | None = option(OneOf(InputFormat), None, "Of the files.", otherwise="from the content")
+    encoding: str | None = option(TextEncoding(), None, "Of files with no byte-order mark.", otherwise="utf-8")
+    separator: str | None = option(Separator(), None, "Between the documents of a plain text file; \\n is a newline.")
+    eos: bool | None = option(Switch(negatable=True), None, "End each document with EOS.", otherwise="yes")
+    bos: bool | None = option(
+        Switch(negatable=True), None, "Begin each with BOS.", otherwise="if the tokenizer adds one"
+    )
+    eos_token: str | None = option(Text("TOKEN"), None, otherwise="the tokenizer's")
+    bos_token: str | None = option(Text("TOKEN"), None, otherwise="the tokenizer's")
+    special_tokens: SpecialTokens = option(
+        OneOf(SpecialTokens), "text", "What a special token becomes when a document spells it."
+    )
+    chat_template: str | None = option(Text("FILE"), None, "A Jinja template.", otherwise="the tokenizer's")
+    train_on: TrainOn | None = option(OneOf(TrainOn), None, "What the loss mask covers.", otherwise="assistant")
+    question_field: str = option(Text(), "question")
+    choices_field: str = option(Text(), "choices")
+    answer_field: str = option(Text(), "answer", "An index from 0, or a letter.")
+    subject_field: str = option(Text(), "subject")
+    val_tokens: int | None = option(Count(0), None, "Of shard 0; 0 for none.", otherwise="1%, one shard at most")
+    val_from: ValFrom = option(
+        OneOf(ValFrom), "sample", "By content hash over the whole corpus, or its first documents."
+    )
+    val_input: tuple[str, ...] = option(Texts("INPUT"), (), "Make shard 0 of these inputs, or this hub split.")
+    skip_docs: int = option(Count(0), 0, "Pass over the first documents.")
+    max_docs: int | None = option(Count(), None, "Stop after so many documents.")
+    max_tokens: int | None = option(Count(), None, "Stop before the document that would pass so many tokens.")
+    shuffle: bool = option(Switch(negatable=True), False, "Shuffle the documents of the whole corpus.")
+    subset: str | None = option(Text(), None, "Of a hub dataset.")
+    split: str | None = option(Text(), None, "Of a hub dataset.", otherwise="train")
+    revision: str | None = option(Text(), None, "Of a hub dataset: a branch, tag or commit.")
+    download: bool = option(Switch(), False, "Fetch hub files into the standard cache, rather than streaming them.")
+    on_error: OnError = option(OneOf(OnError), "fail", "skip lists each bad record in bad_records.jsonl.")
+    max_errors: float = option(Share(), "1%", "Fail if more records than this are bad.")
+    sizes: Sizes = Sizes()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.inputs:
+            raise OptionError("Missing argument INPUT: the list of inputs is empty.")
+        if self.val_input and (self.val_tokens is not None or self.is_set("val_from")):
+            raise LmshardError("--val-input makes shard 0 of all those inputs. Leave out --val-tokens and --val-from.")
+        for role, wanted, token in (("bos", self.bos, self.bos_token), ("eos", self.eos, self.eos_token)):
+            if wanted is False and token is not None:
+                raise LmshardError(f"--no-{role} and --{role}-token contradict each other. Leave one out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackOptions(ShardingOptions):
+    dataset: str = option(Text("DATASET"), help="What `tokenize` wrote.", positional=True)
+    seq_len: int = option(Count(), help="Tokens in a row.")
+    strategy: Strategy = option(OneOf(Strategy), "best-fit", "How documents share rows.")
+    overlong: Overlong | None = option(
+        OneOf(Overlong), None, "For a document longer than a row.", otherwise="split for text, else truncate"
+    )
+    pad_token: str | None = option(Text("TOKEN"), None, otherwise="the tokenizer's pad, EOS or BOS")
+    group_documents: int = 1 << 20  # that one task plans; no flag, but tests shrink it
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.strategy == "concat" and self.overlong not in (None, "split") and not self.dry_run:
+            raise LmshardError(
+                "--strategy concat cuts the stream wherever a row ends, and loses nothing. Leave out --overlong."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(ReportOptions):
+    dataset: str = option(Text("DATASET"), help="What `tokenize` or `pack` wrote.", positional=True)
+    out: str = option(Text("FOLDER"), help="Where to write.", letter="o")
+    format: ExportFormat = option(OneOf(ExportFormat), help="The trainer's format.")
+    overwrite: bool = option(Switch(), False, "Replace an earlier export.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(ReportOptions):
+    dataset: str = option(Text("DATASET"), help="What `tokenize` or `pack` wrote.", positional=True)
+    against_source: int = option(Count(0), 0, "Also tokenize so many sampled source rows again, with the reference.")
+    seed: int = option(Whole(), 0, "Of that sample.")
+    workers: int | None = option(Whole(1), None, "Shards at once.", otherwise="the usable cores")

@@ -1,0 +1,119 @@
+"""From what was given, and from a YAML file of defaults, to a command's options."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from lmshard.errors import LmshardError, brief, did_you_mean
+from lmshard.options.commands import PackOptions, TokenizeOptions
+from lmshard.options.declare import Option, OptionError, Options
+from lmshard.options.values import Texts
+
+T = TypeVar("T", bound=Options)
+Settings = dict[str, str | list[str]]  # as they would be typed after the flags
+
+CONFIG_HELP = "A YAML file of these options. Those given here override it."
+_ALIASES = {"input": "inputs", "output": "out", "as_json": "json"}
+_SHARED_WITH_PACK = ("executor", "workers", "detach", "ray_address", "quiet")
+# Two ways of saying the same thing. Giving one overrides the config's other.
+_RIVALS = [("val_input", "val_tokens"), ("val_input", "val_from"), ("eos", "eos_token"), ("bos", "bos_token")]
+
+
+def gather(command: type[T], given: Mapping[str, Any]) -> T:
+    """A command's options: those given, else those of the file that `config` names, else the defaults.
+
+    None counts as not given.
+    """
+    declared = command.declared()
+    values = {name: value for name, value in given.items() if value is not None}
+    if "config" in values:
+        settings = _settings_for(command, str(values.pop("config")))
+        overridden = values.keys() | _rivals_of(values)
+        values |= {name: declared[name].from_text(text) for name, text in settings.items() if name not in overridden}
+    for option in declared.values():
+        if option.required and option.name not in values:
+            sort = "argument" if option.positional else "option"
+            raise OptionError(f"Missing {sort} {option.flag}. {option.help}")
+    return command(**values)
+
+
+def _rivals_of(given: Mapping[str, Any]) -> set[str]:
+    rivals = set()
+    for pair in _RIVALS:
+        for name, rival in (pair, pair[::-1]):
+            if name in given and given[name] is not True:  # --eos goes with the config's EOS token
+                rivals.add(rival)
+    return rivals
+
+
+def _settings_for(command: type[Options], path: str) -> Settings:
+    """The top level is for `tokenize`. `pack` takes the `pack:` section, or a file that has only its keys."""
+    config = _read(path)
+    section = config.pop("pack", None)
+    is_for_pack_alone = section is None and not config.keys() & {"inputs", "input", "tokenizer"}
+    if command is PackOptions and is_for_pack_alone:
+        return _settings(config, "pack", PackOptions, path)
+    tokenize = _settings(config, "tokenize", TokenizeOptions, path, also=["pack"])
+    pack = _settings(_flattened(section or {}, f"{path}: pack"), "pack", PackOptions, f"{path}: pack")
+    if command is not PackOptions:
+        return tokenize
+    inherited = {
+        name: text for name, text in tokenize.items() if name in _SHARED_WITH_PACK or name.startswith("slurm_")
+    }
+    if "out" in tokenize:
+        inherited["dataset"] = tokenize["out"]
+    return inherited | pack
+
+
+def _read(path: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        with open(path, "rb") as file:
+            return _flattened(yaml.safe_load(file) or {}, path)
+    except OSError as error:
+        raise LmshardError(f"Cannot read the config {path} ({error.strerror}). Check the path.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}" if mark else path
+        cause = getattr(error, "problem", brief(error))
+        raise LmshardError(f"{where}: this is not valid YAML ({cause}). Fix it.") from None
+
+
+def _flattened(config: Any, where: str) -> dict[str, Any]:
+    """With `slurm: {cpus: 2}` as `slurm_cpus: 2`."""
+    if not isinstance(config, dict):
+        raise LmshardError(f"{where} is not a mapping. Write it as lines like `tokenizer: openai-community/gpt2`.")
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if key == "slurm" and isinstance(value, dict):
+            flat |= {f"slurm_{name}": item for name, item in value.items()}
+        else:
+            flat[str(key)] = value
+    return flat
+
+
+def _settings(
+    config: dict[str, Any], command_name: str, command: type[Options], where: str, also: Iterable[str] = ()
+) -> Settings:
+    declared = command.declared()
+    settings: Settings = {}
+    for key, value in config.items():
+        name = key.replace("-", "_")
+        name = _ALIASES.get(name, name)
+        if name not in declared:
+            known = [known.replace("_", "-") if "-" in key else known for known in (*declared, *also)]
+            raise LmshardError(f"{where}: `lmshard {command_name}` has no option {key!r}. {did_you_mean(key, known)}")
+        if value is not None:
+            settings[name] = _as_typed(declared[name], key, value, where)
+    return settings
+
+
+def _as_typed(option: Option, key: str, value: Any, where: str) -> str | list[str]:
+    takes_several = isinstance(option.value, Texts)
+    items = value if takes_several and isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        wanted = "a list of plain values" if takes_several else "one plain value"
+        raise LmshardError(f"{where}: {key} takes {wanted}. Fix it.")
+    if option.name == "slurm_time" and isinstance(value, int):
+        raise LmshardError(f"{where}: YAML reads a time like 12:00:00 as a number. Put {key} in quotes.")
+    return [str(item) for item in items] if takes_several else str(value)

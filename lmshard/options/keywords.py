@@ -1,0 +1,93 @@
+"""The keywords of the Python functions, for type checkers and editors. commands.py has their defaults and meaning."""
+
+from collections.abc import Iterable
+from typing import TypedDict
+
+from lmshard.format.layout import KindName
+from lmshard.options.commands import (
+    EngineName,
+    ExecutorName,
+    InputFormat,
+    OnError,
+    Overlong,
+    SpecialTokens,
+    Strategy,
+    TrainOn,
+    ValFrom,
+)
+from lmshard.storage import PathLike
+
+Amount = int | float | str  # 100_000_000, 1e8 or "100M"
+Inputs = PathLike | Iterable[PathLike]
+
+
+class _ShardingKeywords(TypedDict, total=False):
+    shard_tokens: Amount
+    seed: int
+    workers: int | None
+    executor: ExecutorName
+    slurm_partition: str | None
+    slurm_account: str | None
+    slurm_time: str | None
+    slurm_mem: str | None
+    slurm_cpus: int | None
+    slurm_concurrency: int | None
+    slurm_option: str | Iterable[str]
+    ray_address: str | None
+    overwrite: bool
+    quiet: bool
+    config: PathLike | None
+
+
+class TokenizeKeywords(_ShardingKeywords, total=False):
+    tokenizer: PathLike
+    trust_remote_code: bool
+    engine: EngineName
+    kind: KindName | None
+    text_field: str | None
+    format: InputFormat | None
+    encoding: str | None
+    separator: str | None
+    eos: bool | None
+    bos: bool | None
+    eos_token: str | None
+    bos_token: str | None
+    special_tokens: SpecialTokens
+    chat_template: PathLike | None
+    train_on: TrainOn | None
+    question_field: str
+    choices_field: str
+    answer_field: str
+    subject_field: str
+    val_tokens: Amount | None
+    val_from: ValFrom
+    val_input: Inputs
+    skip_docs: Amount
+    max_docs: Amount | None
+    max_tokens: Amount | None
+    shuffle: bool
+    subset: str | None
+    split: str | None
+    revision: str | None
+    download: bool
+    on_error: OnError
+    max_errors: float | str
+
+
+class PackKeywords(_ShardingKeywords, total=False):
+    seq_len: Amount
+    strategy: Strategy
+    overlong: Overlong | None
+    pad_token: str | None
+
+
+class ExportKeywords(TypedDict, total=False):
+    overwrite: bool
+    quiet: bool
+
+
+class VerifyKeywords(TypedDict, total=False):
+    against_source: Amount
+    seed: int
+    workers: int | None
+    quiet: bool

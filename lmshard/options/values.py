@@ -1,0 +1,147 @@
+"""The sorts of value that options take. Each accepts a Python value, or the text that a flag would have."""
+
+import codecs
+import operator
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any, get_args
+
+_COUNT = re.compile(r"(?P<number>\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?P<scale>[kmbgt]?)")
+_SHARE = re.compile(r"(?P<number>\d+\.?\d*(?:e-\d+)?|\.\d+)\s*(?P<percent>%?)")
+_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
+_YES = ("1", "true", "t", "yes", "y", "on")
+_NO = ("0", "false", "f", "no", "n", "off", "")
+
+
+class Value(ABC):
+    placeholder = ""  # stands for the value in --help
+
+    @abstractmethod
+    def check(self, given: Any) -> Any:
+        """The value in its one form. Raises ValueError, with the cause and the remedy."""
+
+    def from_text(self, text: str) -> Any:
+        """The value of a flag, or of a line in a config file."""
+        return self.check(text)
+
+
+class Text(Value):
+    """Text, or a path as text."""
+
+    def __init__(self, placeholder: str = "NAME") -> None:
+        self.placeholder = placeholder
+
+    def check(self, given: Any) -> str:
+        text = os.fspath(given) if isinstance(given, os.PathLike) else given
+        if not isinstance(text, str):
+            raise ValueError(f"it is a {type(given).__name__}. Give text, or a path.")
+        return text
+
+
+class Texts(Value):
+    """One or several, in order."""
+
+    def __init__(self, placeholder: str) -> None:
+        self.placeholder = placeholder
+
+    def check(self, given: Any) -> tuple[str, ...]:
+        if isinstance(given, set | frozenset):
+            raise ValueError("a set has no order, and the order decides the bytes. Give a sorted list.")
+        is_several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+        return tuple(map(Text().check, given if is_several else [given]))
+
+
+class Switch(Value):
+    def __init__(self, negatable: bool = False) -> None:
+        self.negatable = negatable  # whether it has a --no- flag too
+
+    def check(self, given: Any) -> bool:
+        word = str(given).strip().lower()
+        if word not in _YES + _NO:
+            raise ValueError(f"{given!r} is neither true nor false.")
+        return word in _YES
+
+
+class OneOf(Value):
+    def __init__(self, literal: Any) -> None:
+        self.choices: tuple[str, ...] = get_args(literal)
+        self.placeholder = f"[{'|'.join(self.choices)}]"
+
+    def check(self, given: Any) -> str:
+        if not isinstance(given, str) or given not in self.choices:
+            raise ValueError(f"{given!r} is not one of {', '.join(map(repr, self.choices))}.")
+        return given
+
+
+class Whole(Value):
+    placeholder = "N"
+
+    def __init__(self, least: int | None = None, most: int | None = None) -> None:
+        self._least, self._most = least, most
+
+    def check(self, given: Any) -> int:
+        try:
+            number = int(given) if isinstance(given, str) else operator.index(given)
+        except (TypeError, ValueError):
+            raise ValueError(f"{given!r} is no whole number.") from None
+        if self._least is not None and number < self._least:
+            raise ValueError(f"{number} is too small. Give {self._least} or more.")
+        if self._most is not None and number > self._most:
+            raise ValueError(f"{number} is too large. Give {self._most} or less.")
+        return number
+
+
+class Count(Value):
+    placeholder = "COUNT"
+
+    def __init__(self, least: int = 1) -> None:
+        self._least = least
+
+    def check(self, given: Any) -> int:
+        if match := _COUNT.fullmatch(str(given).replace("_", "").strip().lower()):
+            number = Decimal(match["number"]) * _SCALES[match["scale"]]
+            if number == int(number) and self._least <= number < 1 << 62:
+                return int(number)
+        raise ValueError(f"{given!r} is no count of {self._least} or more. Write it like 5000, 20k, 100M, 1.5B or 2T.")
+
+
+class Share(Value):
+    """A share up to 1, or a count above it."""
+
+    placeholder = "SHARE"
+
+    def check(self, given: Any) -> float:
+        if match := _SHARE.fullmatch(str(given).strip()):
+            number = float(match["number"]) / (100 if match["percent"] else 1)
+            is_count = number.is_integer() and not match["percent"]
+            if number <= 1 or is_count:
+                return number
+        raise ValueError(f"{given!r} is no share. Write it like 5% or 0.05, or give a number of records above 1.")
+
+
+class TextEncoding(Value):
+    placeholder = "NAME"
+
+    def check(self, given: Any) -> str:
+        try:
+            "".encode(str(given))  # unlike lookup, this refuses codecs such as zip
+            return codecs.lookup(str(given)).name
+        except LookupError:
+            raise ValueError(f"{given!r} is no text encoding. Name one such as latin-1, cp1252 or utf-16-le.") from None
+
+
+class Separator(Value):
+    placeholder = "TEXT"
+
+    def check(self, given: Any) -> str:
+        if not isinstance(given, str) or not given:
+            raise ValueError("it is empty, or no text. Give the text between documents, such as '\\n\\n'.")
+        return given
+
+    def from_text(self, text: str) -> str:
+        """A newline is hard to type in a shell, so escapes are read here. Python has its own."""
+        return self.check(re.sub(r"\\([nrtf0\\])", lambda match: _ESCAPES[match[1]], text))

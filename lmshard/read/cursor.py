@@ -1,0 +1,68 @@
+"""A place in the global sequence, and how rows of any length move it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lmshard.format.layout import Array
+from lmshard.read.mixture import Mixture
+
+
+class Cursor(NamedTuple):
+    sample: int = 0  # in the global sequence
+    offset: int = 0  # tokens of that sample already served
+    skipped: int = 0  # tokens passed over because a remainder was too short
+
+
+class Position(NamedTuple):
+    """All that changes as a loader runs."""
+
+    cursor: Cursor
+    mixture: Mixture
+    epoch: int = 0  # the last one given to set_epoch
+
+    @classmethod
+    def start(cls, weights: tuple[float, ...]) -> "Position":
+        return cls(Cursor(), Mixture.fresh(weights))
+
+    def reweighted(self, weights: tuple[float, ...]) -> "Position":
+        """New weights hold from the next window's edge."""
+        edge = self.cursor.sample + 1 if self.cursor.offset else self.cursor.sample
+        return self._replace(mixture=self.mixture.reweighted(weights, edge))
+
+
+def advance(cursor: Cursor, rows: int, length: int, seq_len: int) -> Cursor:
+    """The cursor after so many more rows of `length` tokens, cut in order from windows of `seq_len`."""
+    sample, offset, skipped = cursor
+    left_in_window = (seq_len - offset) // length
+    if rows <= left_in_window:
+        offset += rows * length
+    else:
+        whole_windows, last_row = divmod(rows - left_in_window - 1, seq_len // length)
+        skipped += (seq_len - offset) % length + whole_windows * (seq_len % length)
+        sample += 1 + whole_windows
+        offset = (last_row + 1) * length
+    if offset == seq_len:
+        return Cursor(sample + 1, 0, skipped)
+    return Cursor(sample, offset, skipped)
+
+
+def finish(cursor: Cursor, end: int, length: int, seq_len: int) -> Cursor:
+    """The cursor after every row that is left before position `end`."""
+    remainders = (seq_len - cursor.offset) % length + (end - cursor.sample - 1) * (seq_len % length)
+    return Cursor(end, 0, cursor.skipped + remainders)
+
+
+def next_sample(cursor: Cursor, length: int, seq_len: int) -> int:
+    """The position that the next row is cut from."""
+    return cursor.sample if seq_len - cursor.offset >= length else cursor.sample + 1
+
+
+def rows_ahead(cursor: Cursor, distances: Array, length: int, seq_len: int) -> tuple[Array, Array]:
+    """The global position and token offset of the rows that lie `distances` rows after the cursor."""
+    left_in_window = (seq_len - cursor.offset) // length
+    windows, within = np.divmod(distances - left_in_window, seq_len // length)
+    in_this_window = distances < left_in_window
+    positions = np.where(in_this_window, 0, windows + 1) + cursor.sample
+    offsets = np.where(in_this_window, cursor.offset + distances * length, within * length)
+    return positions, offsets

@@ -1,0 +1,73 @@
+"""What a loader is asked for, checked once."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lmshard.errors import LmshardError
+from lmshard.read.dataset import Dataset
+from lmshard.storage import PathLike
+
+Weights = Mapping[str, float] | Mapping[PathLike, float]
+Data = PathLike | Dataset | Weights
+
+
+@dataclass(frozen=True)
+class SampleOptions:
+    """All that decides which samples there are, their order and their fields. It is the same on every rank."""
+
+    data: Data
+    seq_len: int | None = None
+    seed: int = 42
+    split: str = "train"
+    epochs: int | None = None
+    shuffle: bool | str = True
+    max_samples: int | None = None
+    isolate_documents: bool | None = None
+    fields: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.shuffle not in (True, False, "blocks"):
+            raise LmshardError(f"shuffle must be True, False or 'blocks', not {self.shuffle!r}.")
+        if isinstance(self.data, Mapping):
+            self._check_mixture(self.data)
+        self._keep("seed", whole_number("seed", self.seed, least=None))
+        for name, least in (("seq_len", 1), ("epochs", 1), ("max_samples", 0)):
+            if getattr(self, name) is not None:
+                self._keep(name, whole_number(name, getattr(self, name), least))
+        if self.fields is not None:
+            self._keep("fields", (self.fields,) if isinstance(self.fields, str) else tuple(self.fields))
+
+    @classmethod
+    def from_old_pickle(cls, pickled: tuple[tuple[Any, ...], Sequence[str] | None]) -> "SampleOptions":
+        """The first release pickled a tuple of the first eight options, in this class's order, and then the fields."""
+        first_eight, fields = pickled
+        return replace(cls(*first_eight), fields=fields)
+
+    def _check_mixture(self, weights: Weights) -> None:
+        if not weights:
+            raise LmshardError("The mixture is empty. Give at least one path and weight.")
+        if len(weights) > 1 and self.epochs is not None:
+            raise LmshardError("A mixture has no epochs: each source runs through its own. Use max_samples to end it.")
+        self._keep("data", dict(weights.items()))  # the caller may go on to change theirs
+
+    def _keep(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    @property
+    def order(self) -> bool | str:
+        """`shuffle` as it takes effect: validation is always read in order."""
+        if self.split == "val":
+            return False
+        return "blocks" if self.shuffle == "blocks" else bool(self.shuffle)
+
+
+def whole_number(name: str, value: int, least: int | None = 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise LmshardError(f"{name} must be a whole number, not {value!r}.") from None
+    if least is not None and number < least:
+        raise LmshardError(f"{name} must be {least} or more, not {number}.")
+    return number

@@ -1,0 +1,52 @@
+"""The one interface through which the reader gets tokens, boundaries and masks, whatever the format."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lmshard.format.layout import Array
+from lmshard.format.manifest import Manifest
+from lmshard.storage import Location
+
+
+class Shard(NamedTuple):
+    number: int  # 0 is validation
+    tokens: int  # padding included
+    padding: int = 0
+    documents: int = 0
+
+
+class ShardSet(ABC):
+    """The shards of one dataset. A format that stores boundaries, or masks, overrides their method too."""
+
+    shards: list[Shard]
+    dtype: np.dtype[Any]
+    fingerprint: str  # identifies the tokens and masks, wherever they lie
+    index_dtype: np.dtype[np.void] | None = None  # with the columns of docs/format.md; None if there are no boundaries
+    has_masks = False
+    manifest: Manifest | None = None
+
+    def __init__(self, root: Location) -> None:
+        self.root = root
+
+    @staticmethod
+    @abstractmethod
+    def recognizes(root: Location) -> bool:
+        """Whether this format is the one to open `root`, or to say what is wrong with it."""
+
+    @abstractmethod
+    def tokens(self, shard: Shard, scattered: bool) -> Array:
+        """A flat array of `dtype`. `scattered` says that it will be read in small pieces, in no order."""
+
+    def index(self, shard: Shard) -> Array:
+        """An entry of `index_dtype` for each document, in order."""
+        raise NotImplementedError
+
+    def mask(self, shard: Shard, scattered: bool) -> Array:
+        """A bool for each token, true where it is trained on."""
+        raise NotImplementedError
+
+    def sources(self) -> list[str]:
+        """The names that the index's `file` column stands for."""
+        return [str(self.root)]

@@ -1,0 +1,128 @@
+"""What lmshard asks of a place that keeps files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_CHUNK_BYTES = 1 << 20
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified: float  # seconds since 1970
+
+
+class Location(ABC):
+    """The address of a file or a folder, which need not exist. Failures are `OSError`s, as for local files."""
+
+    __slots__ = ("address",)
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+
+    def __str__(self) -> str:
+        return self.address
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.address!r})"
+
+    def __truediv__(self, name: str) -> "Location":
+        return type(self)(f"{self.address.rstrip('/')}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.address.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return type(self)(self.address.rpartition("/")[0] or "/")
+
+    def resolved(self) -> "Location":
+        """The one address that all names of this place share."""
+        return self
+
+    # Reading
+
+    @abstractmethod
+    def info(self) -> FileInfo | None:
+        """None unless this is a file."""
+
+    @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What this folder holds, in no order, but for files that are still being written. Nothing if it is none."""
+
+    @abstractmethod
+    def read(self, start: int = 0, stop: int | None = None) -> bytes: ...
+
+    @abstractmethod
+    def map(self, scattered: bool = False) -> NDArray[np.uint8]:
+        """The whole file as a read-only array. `scattered` says that small pieces will be read, in no order."""
+
+    def is_file(self) -> bool:
+        return self.info() is not None
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_folder()
+
+    def chunks(self) -> Iterator[bytes]:
+        start = 0
+        while chunk := self.read(start, start + _CHUNK_BYTES):
+            yield chunk
+            start += len(chunk)
+
+    # Writing
+
+    @abstractmethod
+    def writing(self, *, durable: bool = True, private: bool = False) -> AbstractContextManager[BinaryIO]:
+        """A file that appears whole or not at all, in a folder that exists. Two writers cannot harm each other.
+
+        A `durable` file outlasts a power cut. A `private` one may hold credentials, and is for its owner alone.
+        """
+
+    @abstractmethod
+    def make_folder(self) -> None:
+        """With its parents, unless it exists."""
+
+    @abstractmethod
+    def move_to(self, target: "Location") -> None:
+        """Give a file or a folder another name in the same store, in place of a file or an empty folder."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Make a file, or the names in a folder, durable."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Remove a file, if there is one."""
+
+    @abstractmethod
+    def remove_if_empty(self) -> None:
+        """Remove a folder, if there is one and it holds nothing."""
+
+    @abstractmethod
+    def remove_tree(self) -> None:
+        """Remove all that can be removed of a file or a folder. A link goes, and what it leads to stays."""
+
+    @abstractmethod
+    def remove_unfinished(self) -> None:
+        """Remove what writers that were killed have left below this folder."""
+
+    def write(self, data: bytes, *, durable: bool = True, private: bool = False) -> None:
+        with self.writing(durable=durable, private=private) as file:
+            file.write(data)
+
+    # Locking
+
+    @abstractmethod
+    def locked(self, patience: float = 0) -> AbstractContextManager[None]:
+        """Hold this folder against other processes, waiting `patience` seconds for it. The lock dies with us."""
+
+    @abstractmethod
+    def is_locked(self) -> bool: ...

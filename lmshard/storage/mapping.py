@@ -1,0 +1,48 @@
+"""Read-only memory maps that hold no file descriptor.
+
+Python's `mmap` keeps a descriptor open for each map before 3.13, and a dataset has more shards than a process has
+descriptors. The C library's has no such limit.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_FAILED = ctypes.c_void_p(-1).value
+
+
+class _Map:
+    """Owns a mapping, which lasts as long as any array that views it."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+
+def map_file(path: str, scattered: bool) -> NDArray[np.uint8]:
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size == 0:  # which the kernel refuses to map
+            return np.empty(0, np.uint8)
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == _FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+    if scattered:  # or read-ahead would fetch megabytes for each small piece
+        _libc.madvise(address, size, mmap.MADV_RANDOM)
+    return np.asarray(_Map(address, size))
+
+
+def will_need(array: NDArray[Any]) -> None:
+    """Ask the kernel for a piece of a map in one read, and not page by page."""
+    before = array.ctypes.data % mmap.PAGESIZE
+    _libc.madvise(array.ctypes.data - before, array.nbytes + before, mmap.MADV_WILLNEED)
