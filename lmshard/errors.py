@@ -14,9 +14,9 @@ class LmshardWarning(UserWarning):
     """Something was guessed, left out or read twice, and the work went on."""
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str], likeness: float = 0) -> str:
     """A sentence that offers the known word nearest to a mistyped one."""
-    nearest = get_close_matches(word, list(known), n=1, cutoff=0)
+    nearest = get_close_matches(word, list(known), n=1, cutoff=likeness)
     return f"Did you mean {nearest[0]!r}?" if nearest else ""
 
 

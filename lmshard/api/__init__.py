@@ -12,6 +12,7 @@ from lmshard.api.relay import perform_in_child
 from lmshard.api.signatures import check_keywords, show_keywords
 from lmshard.display.phrases import counted, safe
 from lmshard.errors import LmshardError
+from lmshard.format.manifest import Packing
 from lmshard.options.commands import ExportFormat, ExportOptions, PackOptions, TokenizeOptions, VerifyOptions
 from lmshard.options.config import gather
 from lmshard.options.keywords import ExportKeywords, Inputs, PackKeywords, TokenizeKeywords, VerifyKeywords
@@ -33,6 +34,14 @@ def tokenize(
     detach: Literal[False] = False,
     **keywords: Unpack[TokenizeKeywords],
 ) -> Dataset: ...
+@overload
+def tokenize(
+    inputs: Inputs | None = None,
+    out: PathLike | None = None,
+    *,
+    dry_run: Literal[True],
+    **keywords: Unpack[TokenizeKeywords],
+) -> dict[str, Any]: ...
 @overload
 def tokenize(
     inputs: Inputs | None = None,
@@ -62,6 +71,14 @@ def pack(
     detach: Literal[False] = False,
     **keywords: Unpack[PackKeywords],
 ) -> Dataset: ...
+@overload
+def pack(
+    dataset: PathLike | Dataset | None = None,
+    out: PathLike | None = None,
+    *,
+    dry_run: Literal[True],
+    **keywords: Unpack[PackKeywords],
+) -> list[Packing]: ...
 @overload
 def pack(
     dataset: PathLike | Dataset | None = None,

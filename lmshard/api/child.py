@@ -7,7 +7,7 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from lmshard.api.work import perform
+from lmshard.api.work import Result, perform
 from lmshard.display.phrases import safe
 from lmshard.errors import LmshardError, explain
 from lmshard.observer import Observer
@@ -36,9 +36,9 @@ class _Sender(Observer):
 
 
 def main(descriptor: int, caller: int) -> None:
+    """Starts with interrupts held back."""
     become_driver()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # what Ctrl-C means is for the caller to decide
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
     end_with_parent(signal.SIGTERM)
     if os.getppid() != caller:  # it died before we asked to be told
         return
@@ -46,16 +46,25 @@ def main(descriptor: int, caller: int) -> None:
     pipe = Connection(descriptor)
     sender = _Sender(pipe)
     try:
-        sender.send("result", perform(pipe.recv(), sender))
-    except LmshardError as error:
-        sender.send("error", LmshardError(safe(str(error))))
-    except OSError as error:
-        sender.send("error", LmshardError(safe(str(explain(error)))))
+        try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)
+            ending = _result_or_error(pipe, sender)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nothing is left to interrupt
     except KeyboardInterrupt:
-        sender.send("error", LmshardError("The job was stopped by SIGTERM. Make the same call again, to resume."))
+        ending = LmshardError("The job was stopped by SIGTERM. Make the same call again, to resume.")
+    sender.send("ending", ending)
+
+
+def _result_or_error(pipe: Connection, sender: _Sender) -> Result | Exception:
+    try:
+        return perform(pipe.recv(), sender)
+    except LmshardError as error:
+        return LmshardError(safe(str(error)))
+    except OSError as error:
+        return LmshardError(safe(str(explain(error))))
     except Exception:
-        sender.send("error", RuntimeError(f"lmshard failed:\n{traceback.format_exc()}"))
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nothing is left to interrupt
+        return RuntimeError(f"lmshard failed:\n{traceback.format_exc()}")
 
 
 if __name__ == "__main__":

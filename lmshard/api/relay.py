@@ -44,7 +44,7 @@ def perform_in_child(options: AnyOptions) -> Result:
             child = subprocess.Popen(command, env=_environment(), pass_fds=[theirs.fileno(), *_descriptors(options)])
         with suppress(OSError):  # if it has died already, _receive says how
             ours.send(options)
-        return _listen(child, ours, display)
+        ending = _listen(child, ours, display)
     except BaseException:
         if child:
             child.terminate()  # which it takes as Ctrl-C: it cancels its cluster jobs and keeps what is done
@@ -54,15 +54,18 @@ def perform_in_child(options: AnyOptions) -> Result:
         ours.close()
         if child:
             _wait_for(child)
+    if isinstance(ending, Exception):
+        raise ending
+    return ending
 
 
-def _listen(child: Child, pipe: "Connection", display: ProgressDisplay) -> Result:
+def _listen(child: Child, pipe: "Connection", display: ProgressDisplay) -> Result | Exception:
+    """Relay events until the job's result, or its error."""
     while True:
         event, arguments = _receive(child, pipe)
-        if event == "result":
-            return dict(arguments[0])
-        if event == "error":
-            raise arguments[0]
+        if event == "ending":
+            ending: Result | Exception = arguments[0]
+            return ending
         if event == "warn":
             with display.paused():
                 warnings.warn(safe(arguments[0]), LmshardWarning, stacklevel=_CALLERS_FRAME)

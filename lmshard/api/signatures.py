@@ -34,8 +34,8 @@ def check_keywords(function: Callable[..., Any], given: Iterable[str]) -> None:
     known = inspect.signature(function).parameters
     for name in given:
         if name not in known:
-            hint = did_you_mean(name, known)
-            raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}. {hint}")
+            hint = did_you_mean(name, known, likeness=0.7)
+            raise TypeError(f"{function.__name__}() got an unexpected keyword argument {name!r}. {hint}".strip())
 
 
 def _keyword(name: str, default: Any, annotation: Any) -> inspect.Parameter:

@@ -90,7 +90,6 @@ def _bad(detail: str) -> BadRecord:
 
 class ChoiceEncoder:
     def __init__(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> None:
-        assert settings.choice_fields
         self.engine = Engine(tokenizer_json, settings.parse_special, fast)
         self._settings = settings
         self._fields = settings.choice_fields

@@ -13,6 +13,7 @@ from lmshard.encode.record import ChoiceFields
 from lmshard.format.events import Event
 from lmshard.format.layout import Array, KindName
 from lmshard.format.manifest import Choice
+from lmshard.options.commands import TokenizeOptions
 
 HASH_END = 1 << 62
 
@@ -34,7 +35,7 @@ class EncoderSettings(Struct, frozen=True):
     eos_id: int | None = None
     parse_special: bool = False
     chat: ChatSettings | None = None
-    choice_fields: ChoiceFields | None = None
+    choice_fields: ChoiceFields = ChoiceFields.named_by(TokenizeOptions)  # the defaults, for the other kinds
 
 
 @dataclass

@@ -32,7 +32,7 @@ def gather(command: type[T], given: Mapping[str, Any]) -> T:
     for option in declared.values():
         if option.required and option.name not in values:
             sort = "argument" if option.positional else "option"
-            raise OptionError(f"Missing {sort} {option.flag}. {option.help}")
+            raise OptionError(f"Missing {sort} {option.flag}.")
     return command(**values)
 
 

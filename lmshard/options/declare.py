@@ -27,7 +27,7 @@ class Option(NamedTuple):
 
     @property
     def flag(self) -> str:
-        return self.name.upper() if self.positional else flag_of(self.name)
+        return self.value.placeholder.removesuffix("...") if self.positional else flag_of(self.name)
 
     @property
     def required(self) -> bool:
@@ -88,9 +88,10 @@ class Options:
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
-        """By name: a class's own options first, then those that it inherits."""
+        """By name: a class's arguments and OUT, its own options, and then those that it inherits."""
         options = {f.name: f.metadata["option"] for f in dataclasses.fields(cls) if "option" in f.metadata}
         names = [name for base in cls.__mro__[:-1] for name in base.__annotations__ if name in options]
+        names.sort(key=lambda name: not (options[name].positional or name == "out"))
         return {name: options[name]._replace(name=name) for name in names}
 
     def is_set(self, name: str) -> bool:

@@ -1,11 +1,12 @@
 """The sorts of value that options take. Each accepts a Python value, or the text that a flag would have."""
 
 import codecs
+import io
 import operator
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any, get_args
 
@@ -38,7 +39,9 @@ class Text(Value):
     def check(self, given: Any) -> str:
         text = os.fspath(given) if isinstance(given, os.PathLike) else given
         if not isinstance(text, str):
-            raise ValueError(f"it is a {type(given).__name__}. Give text, or a path.")
+            raise ValueError(f"it takes text, and not a value of type {type(given).__name__}.")
+        if "\0" in text:
+            raise ValueError("it holds a NUL character. Remove it.")
         return text
 
 
@@ -51,6 +54,8 @@ class Texts(Value):
     def check(self, given: Any) -> tuple[str, ...]:
         if isinstance(given, set | frozenset):
             raise ValueError("a set has no order, and the order decides the bytes. Give a sorted list.")
+        if isinstance(given, Mapping | io.IOBase):  # which could be iterated, but do not mean that
+            raise ValueError(f"it takes names or paths, and not a value of type {type(given).__name__}.")
         is_several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
         return tuple(map(Text().check, given if is_several else [given]))
 

@@ -98,6 +98,13 @@ def test_an_interrupted_call_leaves_no_process_and_resumes(tokenize, tmp_path, l
     assert "resuming" in capsys.readouterr().err
 
 
+def test_an_interrupt_as_the_job_starts(tmp_path, large, tiny):
+    caller = start([sys.executable, "-c", SLOW_CALLER, large, tiny], cwd=tmp_path, start_new_session=True)
+    wait_for(lambda: children_of(caller.pid))
+    os.killpg(caller.pid, signal.SIGINT)
+    assert finish(caller) == ("KeyboardInterrupt()\n", "")
+
+
 def test_a_notebook(tmp_path, corpus, tiny, dataset):
     from jupyter_client import KernelManager
 

@@ -1,6 +1,7 @@
 """tokenize, pack, export and verify from Python give what the commands give."""
 
 import inspect
+import io
 import os
 import shutil
 import subprocess
@@ -48,7 +49,9 @@ def test_every_flag_is_a_typed_and_documented_keyword(function, options, typed):
         ({"detach": True}, "--executor slurm"),
         ({"inputs": []}, "empty"),
         ({"inputs": {"a", "b"}}, "no order"),
-        ({"inputs": [{"text": "a"}]}, "it is a dict"),
+        ({"inputs": [{"text": "a"}]}, "type dict"),
+        ({"inputs": {"a.jsonl": 0.9}}, "type dict"),
+        ({"inputs": io.StringIO("a line")}, "type StringIO"),
         ({"inputs": None}, "Missing argument"),
         ({"out": None}, "Missing option"),
     ],
@@ -113,6 +116,14 @@ def test_warnings_are_python_warnings_at_the_callers_line(tmp_path, tiny):
     with warnings.catch_warnings(), pytest.raises(lmshard.LmshardWarning):
         warnings.simplefilter("error")
         lmshard.tokenize(source, tmp_path / "b", **options)
+
+
+@slow
+def test_a_failure_that_is_caught_prints_nothing(tmp_path, capfd):
+    for _ in range(8):
+        with pytest.raises(lmshard.LmshardError, match="is not a folder"):
+            lmshard.verify(tmp_path / "none")
+    assert capfd.readouterr() == ("", "")
 
 
 @slow
