@@ -82,7 +82,7 @@ class _Prefetch(Generic[T]):
                     return
 
     def join(self) -> None:
-        if self._thread is not None:
+        if self._thread is not None and self._thread.is_alive():
             self._thread.join()
 
 
@@ -100,7 +100,7 @@ class Loader(BaseLoader[Tensors]):
         super().__init__(*args, **kwargs)
 
     def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[Tensors, Position]]:
-        device = self.device  # the thread must not hold the loader, or dropping the loader would not end it
+        device = self.device
         cuda = device.type == "cuda"
 
         def prepare_thread() -> None:
@@ -132,12 +132,14 @@ class Loader(BaseLoader[Tensors]):
 
     def close(self) -> None:
         """Wait for the prefetch thread to end. The loader can still be used."""
-        if isinstance(self._batches, _Prefetch):
-            self._batches.join()
+        # This may run while Python shuts down, when the module's names are gone.
+        with self._lock:
+            if hasattr(self._batches, "join"):
+                self._batches.join()
 
-    def __del__(self) -> None:
-        if hasattr(self, "_batches") and threading.current_thread().name != "lmshard-prefetch":
-            self.close()
+    def _pause(self) -> None:
+        super()._pause()
+        self.close()
 
 
 class Dataset(torch.utils.data.Dataset[Tensors]):

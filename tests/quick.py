@@ -13,6 +13,7 @@ LEFT_OUT = (
     "compat/test_interface_torch.py",
     "read/test_model.py",
     "sources/test_hub.py",
+    "test_concurrency.py",
     "test_install.py",
     "test_scripts.py",
     "test_torch.py",

@@ -91,9 +91,9 @@ def counting(folder, tokens, base=0):
 
 
 def run(*arguments, code=0):
-    """The command line, in this process."""
+    """The command line, in this process. With no `code`, it may succeed or fail, but not crash."""
     result = CliRunner().invoke(cli, [str(argument) for argument in arguments], catch_exceptions=False)
-    assert result.exit_code == code, result.output
+    assert result.exit_code in ((0, 1) if code is None else (code,)), result.output
     return result
 
 
@@ -190,6 +190,10 @@ def rows(data, split="train"):
 def files(path, folders=("shards", "index", "masks")):
     path = Path(getattr(path, "path", path))
     return {file.name: file.read_bytes() for folder in folders for file in sorted((path / folder).glob("*"))}
+
+
+def everything(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def pack(data, out, *arguments):

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from lmshard.errors import LmshardError, did_you_mean
+from lmshard.format.added_tokens import matching_rules
 from lmshard.format.manifest import fingerprint
 
 # A bare tokenizer.json does not say which token has which role. Tokens that end a document come before those that
@@ -20,6 +21,7 @@ _CUSTOMARY = {
 class Description(Struct, frozen=True):
     text: str  # a tokenizer.json with no truncation, padding or dropout
     fingerprint: str
+    matching_rules: str
     vocab_size: int  # the largest id, added tokens included, plus one
     special_tokens: dict[str, str]  # by role
     known_ids: dict[str, int]  # the ids of the added tokens and of the tokens that have a role
@@ -60,6 +62,7 @@ def describe(text: str, config: dict[str, Any], guess_roles: bool = True) -> Des
     return Description(
         text=_compact(source),
         fingerprint=_fingerprint(source),
+        matching_rules=matching_rules(source),
         vocab_size=max([*vocab.values(), *added.values()]) + 1,
         special_tokens=roles,
         known_ids=added | {token: vocab[token] for token in roles.values()},

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lmshard.format.manifest import Manifest
+from lmshard.format.writing import check_index
 from lmshard.read.dataset import Dataset
 
 _BUCKETS = 64  # one for each power of two
@@ -41,6 +42,7 @@ def inspect(dataset: Dataset) -> dict[str, Any]:
     path = {"path": str(dataset.location)}
     if dataset.manifest is None:
         return path | _sizes(dataset)
+    check_index(dataset.location, dataset.manifest)
     return path | summarize(dataset.manifest) | {"options": dataset.manifest["options"]} | _from_index(dataset)
 
 

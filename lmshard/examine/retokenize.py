@@ -4,6 +4,7 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,12 +19,19 @@ from lmshard.read.dataset import Dataset, Document
 from lmshard.sources.batches import Reading
 from lmshard.sources.find import find_again
 from lmshard.sources.inputs import Unit
+from lmshard.sources.names import is_url
 from lmshard.sources.records import Records
 
 
-def compare_with_source(dataset: Dataset, count: int, seed: int) -> tuple[int, list[str]]:
-    """How many documents were compared, and what differed."""
-    recipe = tokenize_recipe(dataset.require_manifest("verify")["options"])
+class Comparison(NamedTuple):
+    compared: int = 0
+    piped: int = 0  # of the sample, which could not be compared
+    problems: tuple[str, ...] = ()
+
+
+def compare_with_source(dataset: Dataset, count: int, seed: int) -> Comparison:
+    manifest = dataset.require_manifest("verify")
+    recipe = tokenize_recipe(manifest["options"])
     templates = dataset.location / layout.CHAT_TEMPLATES
     settings = settings_of(recipe, json.loads(templates.read()) if templates.exists() else {})
     encoder = new_encoder((dataset.location / layout.TOKENIZER).read().decode(), settings, fast=False)
@@ -33,6 +41,9 @@ def compare_with_source(dataset: Dataset, count: int, seed: int) -> tuple[int, l
     for number in sorted(random.Random(seed).sample(range(total), min(count, total))):
         document = train[number] if number < len(train) else val[number - len(train)]
         by_source[document.source].append(document)
+
+    pipes = [entry["name"] for entry in manifest["inputs"] if entry["size"] is None and not is_url(entry["name"])]
+    piped = sum(len(by_source.pop(name, ())) for name in pipes)
 
     problems = []
     for source, documents in by_source.items():
@@ -46,12 +57,13 @@ def compare_with_source(dataset: Dataset, count: int, seed: int) -> tuple[int, l
             for document in documents
             if document.row not in encoded or not _matches(document, encoded[document.row], whole=not dataset.seq_len)
         ]
-    return min(count, total), problems
+    return Comparison(min(count, total) - piped, piped, tuple(problems))
 
 
 def _encode_rows(source: str, rows: set[int], reading: Reading, encoder: Encoder) -> Iterator[tuple[int, Encoded]]:
-    if source == "-" or (item := find_again(source)).pipe:
-        raise LmshardError("it was a pipe")
+    item = find_again(source)
+    if item.pipe:
+        raise LmshardError("it is a pipe now")
     last = max(rows)
     for batch in Records(item, Unit([item]), reading):
         for row, value in zip(batch.rows, batch.values):

@@ -129,21 +129,24 @@ def _pieces(samples: Samples, sample: int, offset: int, ids: Array) -> Iterator[
         return
     starts, stops = samples.extents(np.array([sample]), offset, len(ids))
     start, stop = int(starts[0]), int(stops[0])
-    for base, entries in split.overlapping(start, stop):
-        for entry in entries:
-            entry_start = base + int(entry["start"])
-            first = max(start, entry_start)
-            last = min(stop, base + int(entry["end"]))
-            packed_offset = int(entry["offset"]) if dataset.packing else 0
-            mask = np.ones(last - first, bool) if split.mask is None else split.mask[first:last]
-            yield {
-                "source": dataset.sources[entry["file"]],
-                "row": int(entry["row"]),
-                "offset": packed_offset + first - entry_start,
-                "start": first - start,
-                "end": last - start,
-                **_decoded(dataset, ids[first - start : last - start], mask),
-            }
+    if start == stop:  # the row is all padding
+        return
+    pieces = split.pieces([start], stop - start)
+    for entry, piece_start, piece_end in zip(pieces.entries, pieces.starts.tolist(), pieces.ends.tolist()):
+        if not 0 <= entry["file"] < len(dataset.sources):
+            raise split.damaged_index(next(split.tokens.spans(start, stop))[0])
+        first = max(0, piece_start)
+        last = min(stop - start, piece_end)
+        packed_offset = int(entry["offset"]) if dataset.packing else 0
+        mask = np.ones(last - first, bool) if split.mask is None else split.mask[start + first : start + last]
+        yield {
+            "source": dataset.sources[entry["file"]],
+            "row": int(entry["row"]),
+            "offset": packed_offset + first - piece_start,
+            "start": first,
+            "end": last,
+            **_decoded(dataset, ids[first:last], mask),
+        }
 
 
 def _decoded(dataset: Dataset, tokens: Array, mask: Array) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lmshard.errors import LmshardError
-from lmshard.examine.retokenize import compare_with_source
+from lmshard.examine.retokenize import Comparison, compare_with_source
 from lmshard.format import layout
 from lmshard.format.arrays import map_array
 from lmshard.format.layout import Array
@@ -32,14 +32,21 @@ def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
         problems = [*_check_listing(root, manifest), *_check_shards(root, manifest, options.workers, observer)]
     else:
         problems = [f"{root / layout.MANIFEST} does not match its own checksum"]
-    compared = 0
+    comparison = Comparison()
     if options.against_source and not problems:
-        compared, problems = compare_with_source(Dataset(options.dataset), options.against_source, options.seed)
+        comparison = compare_with_source(Dataset(options.dataset), options.against_source, options.seed)
+        problems += comparison.problems
+    if comparison.piped:
+        observer.warn(
+            f"{comparison.piped:,} of the sampled documents came from standard input or a pipe, which cannot be read "
+            "again, and were not compared with their source."
+        )
     return {
         "path": str(root),
         "ok": not problems,
         "shards": len(manifest["shards"]),
-        "compared_with_source": compared,
+        "compared_with_source": comparison.compared,
+        "not_compared": comparison.piped,
         "problems": problems,
     }
 

@@ -24,6 +24,10 @@ def missing(file: Location) -> LmshardError:
     return LmshardError(f"{file} is missing. {RESTORE}")
 
 
+def damaged(file: Location) -> LmshardError:
+    return LmshardError(f"{file} is damaged: it does not match its checksum. {RESTORE}")
+
+
 def read_header(file: Location) -> ArrayHeader:
     info = file.info()
     if info is None:
@@ -37,6 +41,11 @@ def map_array(file: Location, dtype: np.dtype[Any], items: int, scattered: bool 
         data = file.map(scattered)
     except FileNotFoundError:
         raise missing(file) from None
+    return array_in(file, data, dtype, items)
+
+
+def array_in(file: Location, data: Array, dtype: np.dtype[Any], items: int) -> Array:
+    """Likewise, from the file's bytes."""
     header = _parse_header(file, data[:_MOST_HEADER_BYTES].tobytes(), len(data))
     if (header.dtype, header.items) != (dtype, items):
         raise LmshardError(f"{file} holds {header.items:,} of {header.dtype}, not {items:,} of {dtype}. {RESTORE}")

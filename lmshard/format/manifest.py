@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any, TypedDict, cast
 
 from lmshard.errors import LmshardError
-from lmshard.format.layout import MANIFEST, KindName
+from lmshard.format.layout import MANIFEST, KindName, shard_file, shard_folders
+from lmshard.format.recipe import check_recipe
+from lmshard.format.stored import Malformed, require, require_type
 from lmshard.storage import Location
 
 FORMAT_VERSION = 1
@@ -112,19 +114,28 @@ def shards_fingerprint(shards: list[ShardEntry]) -> str:
     )
 
 
+def shard_checksums(shard: ShardEntry) -> dict[str, str]:
+    """By the file's path below the dataset."""
+    return {shard_file(folder, shard["number"], shard["tokens"]): found for folder, found in shard["checksums"].items()}
+
+
 def manifest_checksum(stored: Mapping[str, Any]) -> str:
     return fingerprint({key: value for key, value in stored.items() if key != "checksum"})
 
 
 def read_manifest(root: Location) -> Manifest:
-    return upgrade_manifest(root, read_stored_manifest(root))
+    stored = read_stored_manifest(root)
+    manifest = upgrade_manifest(root, stored)
+    if manifest_checksum(stored) != manifest["checksum"]:
+        raise _damaged(root, "it does not match its own checksum")
+    return manifest
 
 
 def read_stored_manifest(root: Location) -> dict[str, Any]:
     """The manifest as its release wrote it, which is what its checksum is of."""
     try:
         stored = json.loads((root / MANIFEST).read())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise _damaged(root, str(error)) from None
     if not isinstance(stored, dict) or stored.get("format") != "lmshard":
         raise LmshardError(f"{root / MANIFEST} is not an lmshard manifest. Name another folder.")
@@ -140,9 +151,29 @@ def upgrade_manifest(root: Location, stored: dict[str, Any]) -> Manifest:
             "Upgrade lmshard."
         )
     manifest = stored | {key: copy.deepcopy(value) for key, value in ADDED_KEYS.items() if key not in stored}
-    if lacking := sorted(Manifest.__required_keys__ - manifest.keys()):
-        raise _damaged(root, f"it lacks {lacking[0]!r}")
+    try:
+        require_type([manifest], Manifest, "manifest")
+        _require_sense(cast(Manifest, manifest))
+    except Malformed as error:
+        raise _damaged(root, str(error)) from None
     return cast(Manifest, manifest)
+
+
+def _require_sense(manifest: Manifest) -> None:
+    """What readers rely on. Whoever edits a manifest can compute its checksum too."""
+    shards, packing, tokenizer = manifest["shards"], manifest["packing"], manifest["tokenizer"]
+    check_recipe(manifest["options"])
+    require(manifest["dtype"] in ("uint16", "uint32"), "dtype")
+    require(all(".." not in name and not name.startswith("/") for name in manifest["files"]), "files")
+    for token in (tokenizer["pad_id"], tokenizer["bos_id"], tokenizer["eos_id"], packing and packing["pad_id"]):
+        require(not token or token in range(tokenizer["vocab_size"]), "tokenizer")
+    row = packing["seq_len"] if packing else 1
+    require(row >= 1, "seq_len")
+    require(bool(shards) and shards[0]["number"] in (0, 1), "shards")
+    folders = set(shard_folders(manifest["kind"]))
+    for number, shard in enumerate(shards, shards[0]["number"]):
+        has_tokens = 0 <= shard["padding"] < shard["tokens"] and shard["tokens"] % row == 0 and shard["documents"] > 0
+        require(has_tokens and shard["number"] == number and shard["checksums"].keys() == folders, "shards")
 
 
 def manifest_text(stored: Mapping[str, Any]) -> str:
@@ -158,4 +189,4 @@ def manifest_text(stored: Mapping[str, Any]) -> str:
 
 
 def _damaged(root: Location, cause: str) -> LmshardError:
-    return LmshardError(f"{root / MANIFEST} is damaged ({cause}). Restore it, or build the dataset again.")
+    return LmshardError(f"{root / MANIFEST} is damaged ({cause}). Restore it, or build the dataset in another folder.")

@@ -92,6 +92,13 @@ class PackRecipe(Recipe):
     tokenize: dict[str, Any] | None = field(default=None, compare=False)  # the dataset's own recipe, as stored
 
 
+def check_recipe(stored: Mapping[str, Any]) -> None:
+    """Raises Malformed."""
+    if stored.get("command") == PackRecipe.command:
+        PackRecipe.from_stored(stored)
+    tokenize_recipe(stored)
+
+
 def tokenize_recipe(stored: Mapping[str, Any]) -> TokenizeRecipe:
     """How a dataset's documents were made, whether or not they were packed afterwards."""
-    return TokenizeRecipe.from_stored(stored.get("tokenize", stored))
+    return TokenizeRecipe.from_stored(stored.get("tokenize") or stored)

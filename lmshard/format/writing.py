@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lmshard.format.layout import Array
+from lmshard.format.arrays import damaged, missing
+from lmshard.format.layout import INDEX, Array, shard_file
+from lmshard.format.manifest import Manifest
 from lmshard.storage import Location
 
 
@@ -33,6 +35,19 @@ def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, fields)
     return header.getvalue()
+
+
+def require_checksum(file: Location, expected: str) -> None:
+    try:
+        if checksum(file) != expected:
+            raise damaged(file)
+    except FileNotFoundError:
+        raise missing(file) from None
+
+
+def check_index(root: Location, manifest: Manifest) -> None:
+    for shard in manifest["shards"]:
+        require_checksum(root / shard_file(INDEX, shard["number"], shard["tokens"]), shard["checksums"][INDEX])
 
 
 def checksum(file: Location) -> str:

@@ -17,9 +17,11 @@ from lmshard.format.manifest import (
     ShardEntry,
     manifest_checksum,
     manifest_text,
+    shard_checksums,
     shards_fingerprint,
 )
 from lmshard.format.writing import checksum, write_array
+from lmshard.jobs.ownership import OwnedFiles, remove_work
 from lmshard.runner.workspace import FINISHED, Workspace
 from lmshard.storage import Location
 from lmshard.version import __version__
@@ -77,6 +79,7 @@ def commit(
     _require_balance(contents, shards)
     first_number = min(shards[0].task, 1)
     entries = [_entry(number, shard) for number, shard in enumerate(shards, first_number)]
+    OwnedFiles(out).reserve([layout.MANIFEST, *files, *(name for entry in entries for name in shard_checksums(entry))])
     checksums = {}
     for name, data in files.items():
         publish(workspace, out / name, [data])
@@ -100,13 +103,12 @@ def commit(
     manifest["checksum"] = manifest_checksum(manifest)
     publish(workspace, out / layout.MANIFEST, [manifest_text(manifest).encode()])
     out.flush()
-    # A straggler on another node may still be writing there. The next run removes what that leaves.
-    (out / layout.WORK).remove_tree()
+    remove_work(out)
     return cast(Manifest, manifest)
 
 
 def publish(workspace: Workspace, target: Location, chunks: Iterable[bytes]) -> None:
-    """Write a file of OUT by way of the work folder, so that a kill leaves nothing half written in OUT."""
+    """Write a reserved file of OUT by way of the work folder, so that a kill leaves nothing half written in OUT."""
     draft = workspace.folder / FINISHED / target.name
     with draft.writing() as file:
         file.writelines(chunks)

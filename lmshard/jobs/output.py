@@ -1,57 +1,77 @@
 """Claim OUT for a job: what may be resumed there, what is finished, and what may be removed."""
 
-import uuid
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import Manifest, read_manifest
-from lmshard.jobs.request import Request, require_same
+from lmshard.format.added_tokens import matching_rules
+from lmshard.format.manifest import Manifest, read_manifest, read_stored_manifest, upgrade_manifest
+from lmshard.jobs.ownership import OwnedFiles, remove_work
+from lmshard.jobs.request import Request, require_same, require_same_rules
+from lmshard.observer import Observer
 from lmshard.runner.executors.slurm import live_jobs
-from lmshard.runner.workspace import JobRecord, Workspace, forget_job, read_record
+from lmshard.runner.workspace import JobRecord, Workspace, read_record
 from lmshard.storage import Location
 from lmshard.version import __version__
 
-_SHARD_FOLDERS = (layout.SHARDS, layout.INDEX, layout.MASKS)
-_SINGLE_FILES = (layout.TOKENIZER, layout.CHAT_TEMPLATES, layout.BAD_RECORDS)
 _SUCCESSOR_PATIENCE_SECONDS = 120  # the driver that submitted it may still be leaving
 
 
 @contextmanager
-def claim(out: Location, request: Request, overwrite: bool, successor: bool) -> Iterator[Workspace | Manifest]:
+def claim(
+    out: Location, request: Request, overwrite: bool, successor: bool, observer: Observer
+) -> Iterator[Workspace | Manifest]:
     """The place to work in, or the manifest if the work is done. A `successor` carries on a detached run."""
-    make_output_folder(out)
-    work = out / layout.WORK
+    if out.is_file():
+        raise LmshardError(f"{out} is a file. Give -o a folder.")
+    out.make_folder()
     with out.locked(patience=_SUCCESSOR_PATIENCE_SECONDS if successor else 0):
-        record = read_record(work)
+        record = read_record(out / layout.WORK)
         if record and not successor:
             _refuse_live_jobs(out, record)
-        if (out / layout.MANIFEST).exists():
-            manifest = read_manifest(out)  # this also refuses another program's manifest.json
-            if not overwrite:
-                require_same(out, manifest["options"], manifest["inputs"], request)
-                work.remove_tree()
-                yield manifest
-                return
-        elif not work.exists():
-            _refuse_strangers(out)
-        if record and not overwrite:
-            _require_resumable(out, record, request)
-        if record is None or overwrite or record.may_have_lost_parts:
-            _discard(out)
-            record = JobRecord.fresh()
+        if (out / layout.MANIFEST).exists() and not overwrite:
+            yield _finished(out, request)
+            return
+        record = _begin_or_resume(out, None if overwrite else record, request, observer)
         record.options = request.recipe.stored()
         record.inputs = request.inputs
-        workspace = Workspace(work, record)
+        record.digest = request.matching_rules
+        workspace = Workspace(out / layout.WORK, record)
         with workspace.in_use(keep_failures=successor):
             yield workspace
 
 
-def make_output_folder(out: Location) -> None:
-    if out.is_file():
-        raise LmshardError(f"{out} is a file. Give -o a folder.")
-    out.make_folder()
+def _finished(out: Location, request: Request) -> Manifest:
+    manifest = read_manifest(out)
+    require_same(out, manifest["options"], manifest["inputs"], request)
+    if request.matching_rules:
+        try:
+            stored_rules = matching_rules(json.loads((out / layout.TOKENIZER).read()))
+        except (ValueError, KeyError, TypeError):
+            raise LmshardError(f"{out / layout.TOKENIZER} is damaged. Restore it, or pass --overwrite.") from None
+        require_same_rules(out, stored_rules, request)
+    remove_work(out)
+    return manifest
+
+
+def _begin_or_resume(out: Location, record: JobRecord | None, request: Request, observer: Observer) -> JobRecord:
+    manifest = None
+    if (out / layout.MANIFEST).exists():  # whose list of files serves even if it fails its checksum
+        manifest = upgrade_manifest(out, read_stored_manifest(out))
+    owned = OwnedFiles(out, manifest)
+    if record:
+        _require_resumable(out, record, request)
+        if not record.may_have_lost_parts:
+            owned.reserve()
+            return record
+        observer.warn(
+            f"Starting again: the short run that began {out} was killed on another machine, or before a reboot, so "
+            "what it had written may not have reached the disk."
+        )
+    owned.discard()
+    return JobRecord.fresh()
 
 
 def _require_resumable(out: Location, record: JobRecord, request: Request) -> None:
@@ -59,6 +79,7 @@ def _require_resumable(out: Location, record: JobRecord, request: Request) -> No
         raise LmshardError(f"lmshard {record.version} began {out}. Finish with that version, or pass --overwrite.")
     if not record.stopped_on_input:
         require_same(out, record.options, record.inputs, request)
+        require_same_rules(out, record.digest, request)
 
 
 def _refuse_live_jobs(out: Location, record: JobRecord) -> None:
@@ -68,32 +89,3 @@ def _refuse_live_jobs(out: Location, record: JobRecord) -> None:
             f"Slurm jobs of an earlier run are still running or queued for {out}. Follow them with `lmshard status`, "
             f"or end them with `scancel {ids}`."
         )
-
-
-def _refuse_strangers(out: Location) -> None:
-    for name in (*_SHARD_FOLDERS, *_SINGLE_FILES):
-        if (out / name).is_file() or (out / name).names():
-            raise _in_the_way(out / name)
-
-
-def _in_the_way(stranger: Location) -> LmshardError:
-    return LmshardError(f"{stranger} is in the way, and lmshard did not write it. Move it, or choose another -o.")
-
-
-def _discard(out: Location) -> None:
-    """Remove what lmshard wrote, and nothing else. The work folder marks the rest as ours until it is gone."""
-    for folder in _SHARD_FOLDERS:
-        for name in (out / folder).names():
-            if not layout.is_shard_file(folder, name):
-                raise _in_the_way(out / folder / name)
-    work = out / layout.WORK
-    work.make_folder()
-    forget_job(work)
-    for name in (layout.MANIFEST, *_SINGLE_FILES):
-        (out / name).remove()
-    for folder in _SHARD_FOLDERS:
-        if (out / folder).is_folder():  # at once, so that no trainer finds half of it
-            (out / folder).move_to(work / uuid.uuid4().hex)
-    (out / layout.TOKENIZER).parent.remove_if_empty()
-    for name in work.names():
-        (work / name).remove_tree()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lmshard.errors import LmshardError
+from lmshard.format.added_tokens import DIFFERENT_RULES
 from lmshard.format.manifest import InputEntry
 from lmshard.format.recipe import Difference, Recipe
 from lmshard.options.declare import flag_of
@@ -26,6 +27,7 @@ class Request(NamedTuple):
     recipe: Recipe
     inputs: list[InputEntry]
     repeatable: bool = True  # false if an input is a pipe
+    matching_rules: str | None = None  # of the tokenizer's added tokens
 
 
 def require_same(out: Location, recipe: Mapping[str, Any], inputs: list[InputEntry], request: Request) -> None:
@@ -38,6 +40,11 @@ def require_same(out: Location, recipe: Mapping[str, Any], inputs: list[InputEnt
         raise LmshardError(f"{out} is in use, and a run on standard input or a pipe cannot resume. {_REMEDY}.")
     if inputs != request.inputs:
         raise LmshardError(f"{out} was made from other inputs: {_input_changes(inputs, request.inputs)}. {_REMEDY}.")
+
+
+def require_same_rules(out: Location, stored: str | None, request: Request) -> None:
+    if stored is not None and stored != request.matching_rules:
+        raise LmshardError(f"{out} was made with another --tokenizer: {DIFFERENT_RULES}. {_REMEDY}.")
 
 
 def _option_changes(differences: list[Difference]) -> str:

@@ -48,7 +48,7 @@ def run_plan(plan: P, build: Callable[[P, Stages], Manifest], observer: Observer
     def handover() -> bytes:
         return msgspec.json.encode(Handover(request.recipe.command, msgspec.Raw(msgspec.json.encode(plan))))
 
-    with claim(options.target, request, options.overwrite and not successor, successor) as claimed:
+    with claim(options.target, request, options.overwrite and not successor, successor, observer) as claimed:
         if not isinstance(claimed, Workspace):
             return Outcome("already finished", claimed)
         with driving(claimed, options, observer, handover, successor) as stages:

@@ -57,6 +57,19 @@ class RunOptions(ReportOptions):
             raise OptionError("Missing option -o / --out: the folder to write to.")
         if self.detach and self.executor != "slurm" and not self.dry_run:
             raise LmshardError("--detach hands the run to Slurm. Add --executor slurm, or leave it out.")
+        self._require_utf8()
+
+    def _require_utf8(self) -> None:
+        """Options travel to the workers as JSON. Paths that only the driver opens need not."""
+        for name, declared in self.declared().items():
+            value = getattr(self, name)
+            if not isinstance(value, str) or (name in ("tokenizer", "chat_template") and not self.detach):
+                continue
+            text = str(locate(value)) if name in ("out", "dataset") else value
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                raise LmshardError(f"{declared.flag} is {text!a}, which is not valid UTF-8. Choose another.") from None
 
     @property
     def target(self) -> Location:
@@ -80,7 +93,7 @@ class Sizes:
 @dataclass(frozen=True, kw_only=True)
 class ShardingOptions(RunOptions):
     shard_tokens: int = option(Count(), "100M", "Tokens in a shard, about.")
-    seed: int = option(_SEED, 42, "Of every choice that is left to chance.")
+    seed: int = option(_SEED, 42, "Of the validation sample and the shuffle; in pack, of the order of best-fit's rows.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +108,9 @@ class TokenizeOptions(ShardingOptions):
     text_field: str | None = option(Text(), None, "Dots reach nested fields.", otherwise="text, else content")
     format: InputFormat | None = option(OneOf(InputFormat), None, "Of the files.", otherwise="from the content")
     encoding: str | None = option(TextEncoding(), None, "Of files with no byte-order mark.", otherwise="utf-8")
-    separator: str | None = option(Separator(), None, "Between the documents of a plain text file; \\n is a newline.")
+    separator: str | None = option(
+        Separator(), None, "Between the documents of a plain text file; in a shell, \\n is a newline."
+    )
     eos: bool | None = option(Switch(negatable=True), None, "End each document with EOS.", otherwise="yes")
     bos: bool | None = option(
         Switch(negatable=True), None, "Begin each with BOS.", otherwise="if the tokenizer adds one"

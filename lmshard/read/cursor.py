@@ -7,6 +7,8 @@ import numpy as np
 from lmshard.format.layout import Array
 from lmshard.read.mixture import Mixture
 
+LAST_POSITION = 1 << 62  # positions are added and multiplied as int64
+
 
 class Cursor(NamedTuple):
     sample: int = 0  # in the global sequence

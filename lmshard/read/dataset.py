@@ -51,6 +51,9 @@ class Documents(Sequence[Document]):
         split = self._split
         ((shard, at, _),) = split.index.spans(number, number + 1)
         entry = dict(zip(split.index.dtype.names or (), split.index.file(shard)[at].item()))
+        fits = 0 <= entry["start"] < entry["end"] <= split.shards[shard].tokens
+        if not fits or not 0 <= entry["file"] < len(self._sources):
+            raise split.damaged_index(shard)
         span = slice(entry["start"], entry["end"])
         tokens = split.tokens.file(shard)[span]
         mask = np.ones(len(tokens), bool) if split.mask is None else split.mask.file(shard)[span]
@@ -111,6 +114,10 @@ class Dataset:
         """The text of token ids, special tokens included."""
         return str(self.tokenizer.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
 
+    def read_file(self, name: str) -> bytes:
+        """One of the files that the manifest lists beside the shards, checked against its checksum."""
+        return self._shard_set.read_file(name)
+
     def require_manifest(self, purpose: str) -> Manifest:
         if self.manifest is None:
             raise LmshardError(
@@ -131,7 +138,7 @@ class Dataset:
         from tokenizers import Tokenizer
 
         self.require_manifest("decoding")
-        return Tokenizer.from_str((self.location / layout.TOKENIZER).read().decode())
+        return Tokenizer.from_str(self.read_file(layout.TOKENIZER).decode())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (str(self.location), self.fingerprint)

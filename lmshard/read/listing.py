@@ -4,15 +4,18 @@ Both fail at the start if a shard is missing or cut short, and not hours into a 
 """
 
 from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.arrays import RESTORE, map_array, missing, read_header
+from lmshard.format.arrays import RESTORE, array_in, damaged, missing, read_header
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, fingerprint, read_manifest
+from lmshard.format.manifest import Manifest, fingerprint, read_manifest, shard_checksums
 from lmshard.read.shards import Shard, ShardSet
+from lmshard.read.watch import Watch
 from lmshard.storage import Location
 
 # Past this, every rank asking for every size would swamp a shared file system. Shards are checked when mapped too.
@@ -24,17 +27,38 @@ _FINGERPRINT_TOKENS = 1024
 class _NpyShards(ShardSet):
     """Each shard is an .npy file."""
 
+    _watch: Watch
+
     def _token_file(self, shard: Shard) -> Location:
         raise NotImplementedError
 
     def tokens(self, shard: Shard, scattered: bool) -> Array:
-        return map_array(self._token_file(shard), self.dtype, shard.tokens, scattered)
+        return self._map(self._token_file(shard), self.dtype, shard.tokens, scattered)
+
+    def require_unchanged(self) -> None:
+        self._watch.look()
+
+    def _map(self, file: Location, dtype: np.dtype[Any], items: int, scattered: bool = False) -> Array:
+        return array_in(file, self._map_bytes(file, scattered), dtype, items)
+
+    def _map_bytes(self, file: Location, scattered: bool) -> Array:
+        try:
+            return self._watch.map(file, scattered)
+        except FileNotFoundError:
+            raise LmshardError(
+                f"{file} is missing, so the dataset was moved, removed or replaced after it was opened. {RESTORE}"
+            ) from None
 
     def _check_sizes(self) -> None:
         for shard in self.shards[:_MAX_SIZE_CHECKS]:
-            info = self._token_file(shard).info()
-            if info is None or info.size != _HEADER_BYTES + shard.tokens * self.dtype.itemsize:
+            file = self._token_file(shard)
+            info = file.info()
+            if info is None:
+                raise missing(file)
+            self._watch.note(file, info)
+            if info.size != _HEADER_BYTES + shard.tokens * self.dtype.itemsize:
                 self.tokens(shard, scattered=True)  # says what is wrong, unless only the header is unusual
+        self._watch.opened()
 
 
 class ListedShards(_NpyShards):
@@ -50,6 +74,7 @@ class ListedShards(_NpyShards):
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)
+        self._watch = Watch(root, self._has_checksum, sentinel=root / layout.MANIFEST)
         manifest = self.manifest = read_manifest(root)
         self.shards = [Shard(s["number"], s["tokens"], s["padding"], s["documents"]) for s in manifest["shards"]]
         self.dtype = np.dtype(manifest["dtype"])
@@ -61,10 +86,35 @@ class ListedShards(_NpyShards):
         self._check_sizes()
 
     def index(self, shard: Shard) -> Array:
-        return map_array(self._file(layout.INDEX, shard), self.index_dtype, shard.documents)
+        return self._map(self._file(layout.INDEX, shard), self.index_dtype, shard.documents)
 
     def mask(self, shard: Shard, scattered: bool) -> Array:
-        return map_array(self._file(layout.MASKS, shard), np.dtype(bool), shard.tokens, scattered)
+        return self._map(self._file(layout.MASKS, shard), np.dtype(bool), shard.tokens, scattered)
+
+    def read_file(self, name: str) -> bytes:
+        file = self.root / name
+        data = self._map_bytes(file, scattered=False)
+        if name in self._checksums and not self._has_checksum(file, data):
+            raise damaged(file)
+        return data.tobytes()
+
+    def damaged_index(self, shard: Shard) -> LmshardError:
+        return LmshardError(f"{self._file(layout.INDEX, shard)} is damaged: it does not fit its shard. {RESTORE}")
+
+    @cached_property
+    def _checksums(self) -> dict[str, str]:
+        checksums = dict(self.manifest["files"])
+        for shard in self.manifest["shards"]:
+            checksums |= shard_checksums(shard)
+        return checksums
+
+    def _has_checksum(self, file: Location, data: Array) -> bool:
+        try:
+            import xxhash
+        except ImportError:  # only the reader's needs are installed
+            return False
+        name = str(file).removeprefix(str(self.root)).lstrip("/")
+        return xxhash.xxh3_128_hexdigest(data.data) == self._checksums.get(name)
 
     def sources(self) -> list[str]:
         return [entry["name"] for entry in self.manifest["inputs"]]
@@ -91,6 +141,7 @@ class BareShards(_NpyShards):
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)
+        self._watch = Watch(root, vouch=lambda file, data: False)  # there are no checksums
         named = self._find()
         self.shards = [shard for shard, _ in named]
         self._names = dict(named)

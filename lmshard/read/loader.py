@@ -1,12 +1,14 @@
 """Batches for one rank."""
 
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from lmshard.errors import LmshardError, LmshardWarning
-from lmshard.read.cursor import Cursor, Position
+from lmshard.read.cursor import LAST_POSITION, Cursor, Position
 from lmshard.read.fields import Batch, Batcher, keep_heap_for
+from lmshard.read.forks import pause_for_forks
 from lmshard.read.mixture import Mixture
 from lmshard.read.options import Data, SampleOptions, Weights, whole_number
 from lmshard.read.ranks import resolve_rank
@@ -15,7 +17,7 @@ from lmshard.read.state import read_state, restore_position, save_state
 from lmshard.read.steps import Shape, steps_from
 
 B = TypeVar("B")
-_MADE_ON_OPENING = ("_sequence", "_batcher", "_batches", "_batches_serve", "_position")
+_MADE_ON_OPENING = ("_lock", "_sequence", "_batcher", "_batches", "_batches_serve", "_position")
 _PICKLED_STATE = ""  # a key that no attribute can have
 
 
@@ -66,6 +68,14 @@ class BaseLoader(Generic[B]):
         self._batcher = Batcher(self._sequence.sources, self._options.fields)
         self._batches: Iterator[tuple[B, Position]] = iter(())
         self._batches_serve: tuple[Position, Shape] | None = None  # what the next of `_batches` is
+        self._lock = threading.RLock()  # held while the position moves, so that threads never get the same step
+        pause_for_forks(self)
+
+    def _pause(self) -> None:
+        self._lock.acquire()
+
+    def _resume(self) -> None:
+        self._lock.release()
 
     def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[B, Position]]:
         raise NotImplementedError
@@ -104,12 +114,13 @@ class BaseLoader(Generic[B]):
         """The next step, in another shape if asked. All ranks must ask for the same. Ends with StopIteration."""
         batch_size = whole_number("batch_size", self.batch_size if batch_size is None else batch_size)
         shape = Shape(batch_size, self._sequence.row_length(seq_len))
-        if self._batches_serve != (self._position, shape):
-            self._batches = self._batches_from(self._position, shape)
-        self._batches_serve = None  # so that a step which fails is tried again, and not taken for the end
-        batch, self._position = next(self._batches)
-        self._batches_serve = (self._position, shape)
-        self._placed_by = None
+        with self._lock:
+            if self._batches_serve != (self._position, shape):
+                self._batches = self._batches_from(self._position, shape)
+            self._batches_serve = None  # so that a step which fails is tried again, and not taken for the end
+            batch, self._position = next(self._batches)
+            self._batches_serve = (self._position, shape)
+            self._placed_by = None
         return batch
 
     def __next__(self) -> B:
@@ -117,9 +128,10 @@ class BaseLoader(Generic[B]):
 
     def __iter__(self) -> Iterator[B]:
         """Validation starts again, unless it has just been placed somewhere before its end."""
-        placed_within = self._placed_by is not None and self.position != self._sequence.end()
-        if self._sequence.is_validation and not placed_within:
-            self._position = self._position._replace(cursor=Cursor())
+        with self._lock:
+            placed_within = self._placed_by is not None and self.position != self._sequence.end()
+            if self._sequence.is_validation and not placed_within:
+                self._position = self._position._replace(cursor=Cursor())
         return self
 
     def __len__(self) -> int:
@@ -137,31 +149,34 @@ class BaseLoader(Generic[B]):
 
         A mixture that goes back before its last change of weights acts as if they had held from the start.
         """
-        sample = whole_number("sample", sample, 0)
-        mixture = self._position.mixture
-        if sample < mixture.start:
-            mixture = Mixture.fresh(mixture.weights)
-        self._position = Position(Cursor(sample), mixture, self._position.epoch)
-        self._placed_by = "seek"
+        sample = whole_number("sample", sample, 0, LAST_POSITION)
+        with self._lock:
+            mixture = self._position.mixture
+            if sample < mixture.start:
+                mixture = Mixture.fresh(mixture.weights)
+            self._position = Position(Cursor(sample), mixture, self._position.epoch)
+            self._placed_by = "seek"
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless a state from within that epoch has just been loaded."""
-        epoch = whole_number("epoch", epoch, 0)
+        epoch = whole_number("epoch", epoch, 0, LAST_POSITION // self.samples_per_epoch)
         if self._sequence.is_validation:
             return
         if len(self._sequence.sources) > 1:
             raise LmshardError("A mixture has no epochs: each source runs through its own. Use seek().")
         size = self.samples_per_epoch
-        within_it = self.position // size == epoch
-        at_its_end = self.position == (epoch + 1) * size and self._position.epoch == epoch
-        resumes_it = self._placed_by == "state" and (within_it or at_its_end)
-        if not resumes_it:
-            self._position = Position(Cursor(epoch * size), Mixture.fresh(self._sequence.weights))
-        self._position = self._position._replace(epoch=epoch)
+        with self._lock:
+            within_it = self.position // size == epoch
+            at_its_end = self.position == (epoch + 1) * size and self._position.epoch == epoch
+            resumes_it = self._placed_by == "state" and (within_it or at_its_end)
+            if not resumes_it:
+                self._position = Position(Cursor(epoch * size), Mixture.fresh(self._sequence.weights))
+            self._position = self._position._replace(epoch=epoch)
 
     def set_weights(self, weights: Weights) -> None:
         """Mix in other proportions from the next window on. All ranks must call this at the same step."""
-        self._position = self._position.reweighted(self._sequence.checked_weights(weights))
+        with self._lock:
+            self._position = self._position.reweighted(self._sequence.checked_weights(weights))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far: small, JSON-safe and the same on every rank."""
@@ -169,8 +184,9 @@ class BaseLoader(Generic[B]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the same global sequence, with any number of ranks and any batch size."""
-        self._position = restore_position(self._sequence, read_state(state))
-        self._placed_by = "state"
+        with self._lock:
+            self._position = restore_position(self._sequence, read_state(state))
+            self._placed_by = "state"
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: value for name, value in vars(self).items() if name not in _MADE_ON_OPENING}

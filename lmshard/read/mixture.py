@@ -14,7 +14,12 @@ import numpy as np
 
 from lmshard.format.layout import Array
 
-_ONE = 1 << 32
+PHASE_END = 1 << 32  # phases and rates are fractions of this
+
+
+def are_weights(values: Sequence[float]) -> bool:
+    """Finite, none negative, and not all 0."""
+    return all(value >= 0 for value in values) and 0 < sum(values) < math.inf
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Mixture:
 
     @classmethod
     def fresh(cls, weights: Sequence[float]) -> "Mixture":
-        return cls(tuple(weights), 0, (0,) * len(weights), (_ONE // 2,) * (len(weights) - 1))
+        return cls(tuple(weights), 0, (0,) * len(weights), (PHASE_END // 2,) * (len(weights) - 1))
 
     def draws(self, positions: Array) -> tuple[Array, Array]:
         """For ascending positions, the source, and how many draws that source has made before."""
@@ -40,10 +45,10 @@ class Mixture:
             elif len(where):
                 middle, rate = self._node(low, high)
                 first = int(turns[0])  # Python integers for the part that would overflow
-                base, phase = divmod(first * rate + self.phases[middle - 1], _ONE)
-                lefts, phases = np.divmod((turns - first) * rate + phase, _ONE)
+                base, phase = divmod(first * rate + self.phases[middle - 1], PHASE_END)
+                lefts, phases = np.divmod((turns - first) * rate + phase, PHASE_END)
                 lefts += base
-                left = phases + rate >= _ONE
+                left = phases + rate >= PHASE_END
                 deal(low, middle, where[left], lefts[left])
                 deal(middle, high, where[~left], (turns - lefts)[~left])
 
@@ -60,7 +65,7 @@ class Mixture:
                 counts[low] += turns
                 return
             middle, rate = self._node(low, high)
-            lefts, phases[middle - 1] = divmod(turns * rate + phases[middle - 1], _ONE)
+            lefts, phases[middle - 1] = divmod(turns * rate + phases[middle - 1], PHASE_END)
             advance(low, middle, lefts)
             advance(middle, high, turns - lefts)
 
@@ -71,4 +76,4 @@ class Mixture:
     def _node(self, low: int, high: int) -> tuple[int, int]:
         """Where a node divides its sources, and the share of its draws that go left."""
         middle, total = (low + high) // 2, math.fsum(self.weights[low:high])
-        return middle, round(math.fsum(self.weights[low:middle]) / total * _ONE) if total else 0
+        return middle, round(math.fsum(self.weights[low:middle]) / total * PHASE_END) if total else 0

@@ -63,11 +63,13 @@ class SampleOptions:
         return "blocks" if self.shuffle == "blocks" else bool(self.shuffle)
 
 
-def whole_number(name: str, value: int, least: int | None = 1) -> int:
+def whole_number(name: str, value: int, least: int | None = 1, most: int | None = None) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise LmshardError(f"{name} must be a whole number, not {value!r}.") from None
     if least is not None and number < least:
         raise LmshardError(f"{name} must be {least} or more, not {number}.")
+    if most is not None and number > most:
+        raise LmshardError(f"{name} must be {most} or less, not {number}.")
     return number

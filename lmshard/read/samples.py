@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from lmshard.errors import LmshardError
+from lmshard.format.arrays import RESTORE
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Choice
 from lmshard.read.dataset import Dataset
@@ -49,6 +50,7 @@ class Samples(ABC):
         """With `boundaries`, the rows have their `starts`."""
 
     def _read(self, starts: list[int], length: int) -> Rows:
+        self.split.require_unchanged()
         rows = Rows(self.split.tokens.gather(starts, length + 1))
         if self.split.mask is not None:
             rows.mask = self.split.mask.gather(starts, length + 1)
@@ -97,14 +99,12 @@ class Windows(Samples):
         return rows
 
     def _document_starts(self, starts: list[int], width: int) -> Array:
+        pieces = self.split.pieces(starts, width)
+        begins_here = pieces.starts >= 0
+        if self._packed:  # a piece that `concat` cut from the row before continues its document
+            begins_here &= pieces.entries["offset"] == 0
         found = np.zeros((len(starts), width), bool)
-        for row, start in zip(found, starts):
-            for base, entries in self.split.overlapping(start, start + width):
-                columns = entries["start"] + (base - start)
-                begins_here = columns >= 0
-                if self._packed:  # a piece that `concat` cut from the row before continues its document
-                    begins_here &= entries["offset"] == 0
-                row[columns[begins_here]] = True
+        found[pieces.rows[begins_here], pieces.starts[begins_here]] = True
         return found
 
 
@@ -127,13 +127,10 @@ class PackedRows(Samples):
 
     def _pieces(self, samples: Array, length: int) -> tuple[Array, Array]:
         """Where each row's pieces begin, and how many tokens they fill."""
+        pieces = self.split.pieces((samples * length).tolist(), length, padded=True)
         starts = np.zeros((len(samples), length + 1), bool)
-        filled = np.empty(len(samples), np.int64)
-        for row, start in enumerate((samples * length).tolist()):
-            ((base, entries),) = self.split.overlapping(start, start + length)  # a row lies in one shard
-            starts[row, entries["start"] + (base - start)] = True
-            filled[row] = entries["end"][-1] + (base - start)
-        return starts, filled
+        starts[pieces.rows, pieces.starts] = True
+        return starts, pieces.row_ends
 
 
 class Questions(Samples):
@@ -150,7 +147,11 @@ class Questions(Samples):
 
     @cached_property
     def _entries(self) -> Array:
-        return self.split.entries(0, self.count)
+        entries = self.split.entries(0, self.count)
+        subjects = set(map(str, np.unique(entries["subject"]).tolist()))
+        if not subjects <= self._choice["subjects"].keys():
+            raise LmshardError(f"The index of {self.dataset.location} has subjects that its manifest lacks. {RESTORE}")
+        return entries
 
     @cached_property
     def truncated(self) -> int:  # type: ignore[override]

@@ -1,14 +1,15 @@
 """The one global sequence of samples that every rank takes its share of."""
 
-import math
+import json
 from collections.abc import Mapping
 
 import numpy as np
 
 from lmshard.errors import LmshardError
-from lmshard.format.layout import Array
+from lmshard.format.added_tokens import DIFFERENT_RULES, matching_rules
+from lmshard.format.layout import TOKENIZER, Array
 from lmshard.read.dataset import Dataset
-from lmshard.read.mixture import Mixture
+from lmshard.read.mixture import Mixture, are_weights
 from lmshard.read.options import SampleOptions, Weights, whole_number
 from lmshard.read.order import samples_at
 from lmshard.read.samples import open_samples
@@ -45,9 +46,9 @@ class SampleSequence:
             )
         try:
             values = tuple(float(named[self._names[number]]) for number in self.canonical)
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, OverflowError):
             values = ()
-        if not any(values) or not all(math.isfinite(value) and value >= 0 for value in values):
+        if not are_weights(values):
             raise LmshardError(f"Weights must be finite numbers, none negative and not all 0, unlike {named}.")
         return values
 
@@ -95,11 +96,17 @@ def _own_length(datasets: list[Dataset]) -> int:
 
 
 def _require_one_tokenizer(datasets: list[Dataset]) -> None:
-    known = [(dataset.location, dataset.manifest["tokenizer"]) for dataset in datasets if dataset.manifest]
-    for location, tokenizer in known[1:]:
-        first_location, first = known[0]
-        if tokenizer["fingerprint"] != first["fingerprint"]:
+    known = [(dataset, dataset.manifest) for dataset in datasets if dataset.manifest]
+    for dataset, manifest in known[1:]:
+        first, its_manifest = known[0]
+        difference = None
+        if manifest["tokenizer"]["fingerprint"] != its_manifest["tokenizer"]["fingerprint"]:
+            difference = f"{its_manifest['tokenizer']['name']} and {manifest['tokenizer']['name']}"
+        elif manifest["files"].get(TOKENIZER) != its_manifest["files"].get(TOKENIZER):
+            ours, theirs = (matching_rules(json.loads(each.read_file(TOKENIZER))) for each in (first, dataset))
+            difference = DIFFERENT_RULES if ours != theirs else None
+        if difference:
             raise LmshardError(
-                f"{first_location} and {location} were made with different tokenizers ({first['name']} and "
-                f"{tokenizer['name']}), so their ids cannot be mixed. Tokenize both with one."
+                f"{first.location} and {dataset.location} were made with different tokenizers ({difference}), so "
+                "their ids cannot be mixed. Tokenize both with one."
             )

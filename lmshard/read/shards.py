@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmshard.errors import LmshardError
+from lmshard.format.arrays import RESTORE
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Manifest
 from lmshard.storage import Location
@@ -46,6 +48,16 @@ class ShardSet(ABC):
     def mask(self, shard: Shard, scattered: bool) -> Array:
         """A bool for each token, true where it is trained on."""
         raise NotImplementedError
+
+    def read_file(self, name: str) -> bytes:
+        """Another of the dataset's files, such as its tokenizer."""
+        return (self.root / name).read()
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Called before each batch, so it must be quick. Raises if what is mapped has been written over."""
+
+    def damaged_index(self, shard: Shard) -> LmshardError:
+        return LmshardError(f"Shard {shard.number} of {self.root} has boundaries that do not fit its tokens. {RESTORE}")
 
     def sources(self) -> list[str]:
         """The names that the index's `file` column stands for."""

@@ -1,6 +1,7 @@
 """The shards of one split, as streams of tokens, mask bits and index entries."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,16 @@ from lmshard.read.shards import ShardSet
 from lmshard.read.stream import Stream
 
 SPLITS = ("train", "val")
+
+
+class Pieces(NamedTuple):
+    """The documents, or pieces of them, that lie in some rows. Each array has an item for each, in order."""
+
+    rows: Array
+    starts: Array  # counted from the row's start, so the first may be negative
+    ends: Array
+    entries: Array  # of the index
+    row_ends: Array  # for each row, the end of its last piece
 
 
 class Split:
@@ -24,7 +35,7 @@ class Split:
         self.mask: Stream | None = None
         if shard_set.has_masks:
             self.mask = Stream(lambda at: shard_set.mask(shards[at], scattered), sizes, np.dtype(bool), scattered)
-        self._root = shard_set.root
+        self._shard_set = shard_set
         self._index: Stream | None = None
         if shard_set.index_dtype is not None:
             documents = [shard.documents for shard in shards]
@@ -37,7 +48,7 @@ class Split:
     def require_index(self, purpose: str) -> Stream:
         if self._index is None:
             raise LmshardError(
-                f"{self._root} is a bare folder of shards, and {purpose} needs stored document boundaries. "
+                f"{self._shard_set.root} is a bare folder of shards, and {purpose} needs stored document boundaries. "
                 "Read plain windows from it, or build the dataset with `lmshard tokenize`."
             )
         return self._index
@@ -47,6 +58,8 @@ class Split:
         found = []
         for number, low, high in self.index.spans(first, last):
             entries = self.index.file(number)[low:high].copy()
+            if not _lie_in_order(entries, self.shards[number].tokens):
+                raise self.damaged_index(number)
             entries["start"] += self.tokens.edges[number]
             entries["end"] += self.tokens.edges[number]
             found.append(entries)
@@ -54,10 +67,52 @@ class Split:
             return found[0]
         return np.concatenate([np.empty(0, self.index.dtype), *found])
 
-    def overlapping(self, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-        """For each shard under tokens [start, stop): its first token's position, and its entries that lie there."""
-        for number, low, high in self.tokens.spans(start, stop):
-            entries = self.index.file(number)
-            first = entries["end"].searchsorted(low, "right")
-            last = entries["start"].searchsorted(high)
-            yield self.tokens.edges[number], entries[first:last]
+    def pieces(self, starts: list[int], width: int, padded: bool = False) -> Pieces:
+        """What lies in the row of `width` tokens from each start. They fill it, unless rows are `padded`.
+
+        The entries are checked here, as they are used: to check a whole index would be to read it all on every rank.
+        """
+        found: list[Any] = []
+        rows, shifts = [], []
+        for row, start in enumerate(starts):
+            for number, low, high in self.tokens.spans(start, start + width):
+                index = self.index.file(number)
+                found.append(index[index["end"].searchsorted(low, "right") : index["start"].searchsorted(high)])
+                rows.append(row)
+                shifts.append(self.tokens.edges[number] - start)
+        counts = list(map(len, found))
+        entries = np.frombuffer(b"".join(found), self.index.dtype)  # several times faster than np.concatenate
+        piece_rows = np.repeat(rows, counts)
+        shift = np.repeat(shifts, counts)
+        row_ends = np.zeros(len(starts), np.int64)
+        row_ends[piece_rows] = entries["end"] + shift  # the last for each row stays
+        pieces = Pieces(piece_rows, entries["start"] + shift, entries["end"] + shift, entries, row_ends)
+
+        if padded:
+            sound = (row_ends > 0) & (row_ends <= width)
+        else:
+            sound = row_ends >= np.minimum(width, self.real_tokens - np.array(starts))
+        sound[piece_rows[~_tile_their_rows(pieces, may_begin_before=not padded)]] = False
+        if not sound.all():
+            raise self.damaged_index(bisect_right(self.tokens.edges, starts[sound.argmin()]) - 1)
+        return pieces
+
+    def require_unchanged(self) -> None:
+        self._shard_set.require_unchanged()
+
+    def damaged_index(self, at: int) -> LmshardError:
+        """The error for the shard at this place in the split."""
+        return self._shard_set.damaged_index(self.shards[at])
+
+
+def _lie_in_order(entries: Array, tokens: int) -> bool:
+    starts, ends = entries["start"], entries["end"]
+    return bool(starts[0] >= 0 and ends[-1] <= tokens and (starts < ends).all() and (starts[1:] >= ends[:-1]).all())
+
+
+def _tile_their_rows(pieces: Pieces, may_begin_before: bool) -> Array:
+    """For each piece, whether it begins where the one before it ends, or at the start of its row."""
+    is_first = np.diff(pieces.rows, prepend=-1) != 0
+    opens_row = pieces.starts <= 0 if may_begin_before else pieces.starts == 0
+    follows = pieces.starts == np.roll(pieces.ends, 1)
+    return np.asarray(np.where(is_first, opens_row, follows) & (pieces.starts < pieces.ends))

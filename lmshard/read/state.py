@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmshard.errors import LmshardError
-from lmshard.format.stored import Malformed, from_stored
-from lmshard.read.cursor import Cursor, Position
-from lmshard.read.mixture import Mixture
+from lmshard.format.stored import Malformed, from_stored, require
+from lmshard.read.cursor import LAST_POSITION, Cursor, Position
+from lmshard.read.mixture import PHASE_END, Mixture, are_weights
 from lmshard.read.sequence import SampleSequence
 
 STATE_VERSION = 1
@@ -76,16 +76,41 @@ def read_state(stored: Any) -> SavedState:
             "Upgrade lmshard."
         )
     try:
-        return from_stored(SavedState, stored)
+        state = from_stored(SavedState, stored)
+        _require_sense(state)
     except Malformed as error:
         raise LmshardError(
             f"This loader state is damaged: {error}. Pass what `state_dict()` returned, whole."
         ) from None
+    return state
+
+
+def _require_sense(state: SavedState) -> None:
+    sources = len(state.datasets)
+    require(sources > 0, "datasets")
+    require(len(state.paths) in (0, sources), "paths")
+    require(0 <= state.sample <= LAST_POSITION, "sample")
+    require(0 <= state.offset < state.seq_len, "offset")
+    require(state.skipped_tokens >= 0, "skipped_tokens")
+    require(0 <= state.epoch <= LAST_POSITION, "epoch")
+    require(len(state.initial_weights) == sources and are_weights(state.initial_weights), "initial_weights")
+    require(len(state.weights) == sources and are_weights(state.weights), "weights")
+    require(len(state.phases) == sources - 1 and all(0 <= phase < PHASE_END for phase in state.phases), "phases")
+    require(len(state.counts) == sources, "counts")
+    require(len(state.before) == 2 and 0 <= state.before[0] < sources, "before")
+    if state.split != "val":  # which goes back to its start, and draws on no mixture
+        require(0 <= state.weights_since <= state.sample + min(1, state.offset), "weights_since")
+        require(min(state.counts) >= 0 and sum(state.counts) == state.weights_since, "counts")
+        require(0 <= state.before[1] <= state.counts[state.before[0]], "before")
 
 
 def restore_position(sequence: SampleSequence, state: SavedState) -> Position:
     _require_same_data(sequence, state)
     _require_same_order(sequence, state)
+    if state.offset and not all(source.can_cut for source in sequence.sources):
+        raise LmshardError(
+            "This loader state is damaged: it stands within a row that is never cut. Use an earlier one."
+        )
     source, draw = state.before
     mixture = Mixture(
         tuple(state.weights), state.weights_since, tuple(state.counts), tuple(state.phases), (source, draw)

@@ -1,6 +1,7 @@
 """Many files read as one long array."""
 
 import itertools
+import os
 import threading
 import weakref
 from bisect import bisect_right
@@ -101,6 +102,8 @@ class _MapBudget:
         self._oldest_first: deque[_Mapped] = deque()
         self._bytes = 0
         self._lock = threading.Lock()
+        release = self._lock.release
+        os.register_at_fork(before=self._lock.acquire, after_in_parent=release, after_in_child=release)
 
     def add(self, mapped: _Mapped) -> None:
         with self._lock:

@@ -36,6 +36,7 @@ class Assignment(NamedTuple):
     key: str | None = None  # its number in the stage, if None
     frees: Sequence[SharedInput] = ()
     here: bool = False  # must, or had better, run in the driver
+    subject: str = ""
 
 
 class StageStatus(Struct):
@@ -200,4 +201,5 @@ def _task(folder: Location, stage: str, number: int, assignment: Assignment) -> 
         payload=msgspec.json.encode(assignment.work),
         weight=assignment.weight,
         frees=assignment.frees,
+        subject=assignment.subject,
     )

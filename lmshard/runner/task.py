@@ -50,6 +50,7 @@ class Task(Struct, frozen=True, gc=False):
     payload: bytes  # that Struct as JSON
     weight: int  # in bytes, roughly
     frees: Sequence[SharedInput] = ()
+    subject: str = ""  # the user's files that it reads, for a message if it dies
 
     @property
     def name(self) -> str:
@@ -130,6 +131,8 @@ def free_inputs(task: Task) -> None:
     folder = locate(task.folder)
     receipts = receipts_folder(folder, task.stage)
     for shared in task.frees:
+        if not (folder / shared.name).is_file():  # or resuming would look at every receipt for every task
+            continue
         readers = range(shared.last, shared.first - 1, -1)  # the last is the likeliest not to be done
         if all((receipts / str(key)).is_file() for key in readers):
             (folder / shared.name).remove()

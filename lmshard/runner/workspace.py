@@ -1,5 +1,6 @@
 """A job's work folder, from its first task to its end. All that a resumed run needs is here."""
 
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,8 @@ T = TypeVar("T")
 
 PARTS = "parts"  # what one stage hands to the next
 FINISHED = "finished"  # what the job will move into place
-_RECORD = "job.json"
+RECORD = "job.json"  # without it, nothing in the work folder is resumed
+RUN_NAME = re.compile(r"[0-9a-f]{12}")
 
 
 class BadInput(LmshardError):
@@ -32,6 +34,7 @@ class JobRecord(Struct):
     run: str  # the folder of this job's tasks: those of a job that was overwritten find theirs gone
     options: dict[str, Any] = {}
     inputs: list[Any] = []
+    digest: str | None = None  # of whatever else must be the same on a resume
     settled: dict[str, Any] = {}
     stopped_on_input: bool = False
     boot: str | None = None  # of the machine in whose memory alone some parts may be
@@ -47,16 +50,11 @@ class JobRecord(Struct):
 
 def read_record(work: Location) -> JobRecord | None:
     try:
-        return msgspec.json.decode((work / _RECORD).read(), type=JobRecord)
+        return msgspec.json.decode((work / RECORD).read(), type=JobRecord)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except msgspec.DecodeError:
         return JobRecord(version="unknown", run="unknown")
-
-
-def forget_job(work: Location) -> None:
-    """From here on, nothing in the work folder is resumed."""
-    (work / _RECORD).remove()
 
 
 class Workspace:
@@ -119,7 +117,7 @@ class Workspace:
             (self.parts / name).remove()
 
     def _save(self) -> None:
-        (self._work / _RECORD).write(msgspec.json.encode(self._record))
+        (self._work / RECORD).write(msgspec.json.encode(self._record))
 
 
 def _boot() -> str | None:

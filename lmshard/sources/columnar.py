@@ -50,7 +50,7 @@ def _explained(form: str) -> Iterator[None]:
         yield
     except BrokenFile:
         raise
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeError, LookupError, OverflowError) as error:  # in a damaged schema too
         raise BrokenFile(f"the {form} file is damaged or cut short ({brief(error)}). Fetch it again") from None
 
 
@@ -144,25 +144,39 @@ def _read_parquet(
     metadata = parquet.metadata
     columns = _Columns(parquet.schema_arrow, reading, advance)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-    columns.row_share = 1 / max(1, sum(group.num_rows for group in groups))
+    _require_rows(metadata.num_rows, [group.num_rows for group in groups])
+    columns.row_share = 1 / max(1, metadata.num_rows)
     names = [".".join(path) for path in columns.paths]
+    leaves = [n for n in range(metadata.num_columns) if metadata.schema.column(n).path.startswith(tuple(names))]
     for number, rows in _owned_rows(groups, unit, size):
         if not names:
             yield from columns.lacking(len(rows))
             continue
-        tables = parquet.iter_batches(_batch_rows(groups[number], names), [number], names, use_threads=False)
+        tables = parquet.iter_batches(_batch_rows(groups[number], leaves), [number], names, use_threads=False)
+        expected = groups[number].num_rows
         decoded = 0
         for table in tables:
             first = max(0, rows.start - decoded)
             stop = min(len(table), rows.stop - decoded)
             decoded += len(table)
-            if decoded > rows.start:
+            if first < stop:
                 yield from _in_slices(table.slice(first, stop - first), columns)
-            if decoded >= rows.stop:
+            if rows.stop <= decoded and rows.stop < expected:  # whoever owns the last rows reads on to the end
                 break
         else:
-            expected = groups[number].num_rows
-            raise BrokenFile(f"row group {number} holds {decoded} of its {expected} rows. Fetch the file again")
+            if decoded != expected:
+                raise BrokenFile(
+                    f"the parquet file is damaged: row group {number} holds {decoded:,} rows, and its footer says "
+                    f"{expected:,}. Fetch it again"
+                )
+
+
+def _require_rows(total: int, by_group: list[int]) -> None:
+    if sum(by_group) != total or min(by_group, default=0) < 0:
+        raise BrokenFile(
+            f"the parquet file is damaged: its row groups hold {sum(by_group):,} rows, and its footer says {total:,}. "
+            "Fetch it again"
+        )
 
 
 def _owned_rows(groups: list[Any], unit: Unit, file_size: int) -> Iterator[tuple[int, range]]:
@@ -186,9 +200,8 @@ def _owned_rows(groups: list[Any], unit: Unit, file_size: int) -> Iterator[tuple
         rows_before += group.num_rows
 
 
-def _batch_rows(group: Any, names: list[str]) -> int:
-    chunks = [group.column(number) for number in range(group.num_columns)]
-    stored = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema.startswith(tuple(names)))
+def _batch_rows(group: Any, leaves: list[int]) -> int:
+    stored = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
     if stored < _DICTIONARY_BYTES_A_ROW * group.num_rows:
         return _DICTIONARY_ROWS
     return int(min(_MOST_ROWS, max(1, BATCH_BYTES * group.num_rows // stored)))
@@ -218,6 +231,8 @@ def _read_arrow(file: io.IOBase, reading: Reading, advance: Callable[[float], No
     position = 0
     for table in tables:
         table.validate()
+        for path in columns.paths:
+            _validate(table.column(path[0]))
         if is_stream:
             share = (source.tell() - position) / size
             position = source.tell()
@@ -227,6 +242,15 @@ def _read_arrow(file: io.IOBase, reading: Reading, advance: Callable[[float], No
         yield from _in_slices(table, columns)
     if is_stream:
         _require_end_marker(source, size)
+
+
+def _validate(column: Any) -> None:
+    """Arrow's offsets are used as they are stored, so a damaged one would crash the process or give other bytes."""
+    try:
+        column.validate(full=True)
+    except pa.ArrowInvalid as error:
+        if "UTF8" not in str(error):  # which makes a bad record of one row, and no more
+            raise
 
 
 def _require_end_marker(source: Any, size: int) -> None:

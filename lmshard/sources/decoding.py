@@ -20,9 +20,9 @@ Chunks = Iterator[bytes]
 
 HEAD_BYTES = 1 << 16
 MAGIC_BYTES = 16  # enough to tell the compression by
-_MOST_OUTPUT = 1 << 20
+_MOST_OUTPUT = 1 << 18  # a chunk of short lines takes a hundred times its size as Python objects
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS  # adding 16 makes zlib expect gzip's header and checksum
-_ZSTD_INPUT = 1 << 12  # zstandard cannot limit its output, and inflates a byte to 32 kB at the most
+_ZSTD_INPUT = 1 << 11  # zstandard cannot limit its output, and inflates a byte to 32 kB at the most
 _BOMS = [
     (codecs.BOM_UTF8, "utf-8"),
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -67,7 +67,7 @@ def _buffered_output(frame: Any, data: bytes) -> Chunks:
 
 
 def _whole_output(frame: Any, data: bytes) -> Chunks:
-    yield frame.decompress(data)
+    return _in_steps(iter([frame.decompress(data)]), _MOST_OUTPUT)
 
 
 def _gzip_frame() -> Any:

@@ -97,8 +97,12 @@ class _Pipe:
     def __init__(self, name: str) -> None:
         self._file = sys.stdin.buffer if name == "-" else open(name, "rb")  # noqa: SIM115 (read until the process ends)
         self._seen = tempfile.SpooledTemporaryFile(_PIPE_MEMORY)  # noqa: SIM115
+        self._spent = False
 
     def chunks(self, keep: bool) -> Iterator[bytes]:
+        if self._spent:
+            raise BrokenFile("a pipe can be read only once, and this one has been. Name it once, or save it to a file")
+        self._spent = not keep
         self._seen.seek(0)
         while chunk := self._seen.read(CHUNK):
             yield chunk

@@ -1,8 +1,10 @@
 """Files on this machine, or on a file system that it mounts."""
 
+import errno
 import os
 import shutil
 import stat
+import uuid
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -29,10 +31,21 @@ class LocalLocation(Location):
             return None
         if stat.S_ISDIR(status.st_mode):
             return None
-        return FileInfo(status.st_size, status.st_mtime)
+        return FileInfo(status.st_size, status.st_ctime, f"{status.st_size} {status.st_mtime_ns}", status.st_ino)
 
     def is_folder(self) -> bool:
         return os.path.isdir(self.address)
+
+    def can_move(self) -> bool:
+        if os.path.samefile(self.address, ".") or not os.access(self.parent.address, os.W_OK):
+            return False
+        # Unlike os.path.ismount, this finds bind mounts too: a rename looks at the mounts before it looks for the file.
+        absent = uuid.uuid4().hex
+        try:
+            os.rename(f"{self.address}/{absent}", f"{self.parent.address}/{absent}")
+        except OSError as error:
+            return error.errno == errno.ENOENT
+        return True
 
     def names(self) -> list[str]:
         try:

@@ -13,7 +13,9 @@ _CHUNK_BYTES = 1 << 20
 
 class FileInfo(NamedTuple):
     size: int
-    modified: float  # seconds since 1970
+    modified: float  # seconds since 1970, of the last change of any kind
+    version: str  # changes when the content does
+    identity: int = 0  # stays when the file is written over, and not when another takes its name
 
 
 class Location(ABC):
@@ -64,6 +66,10 @@ class Location(ABC):
     @abstractmethod
     def map(self, scattered: bool = False) -> NDArray[np.uint8]:
         """The whole file as a read-only array. `scattered` says that small pieces will be read, in no order."""
+
+    def can_move(self) -> bool:
+        """Whether this folder can be given another name in one step."""
+        return False
 
     def is_file(self) -> bool:
         return self.info() is not None

@@ -112,7 +112,7 @@ def simulate(out: Path, files: int, tokens: int, shuffle: bool) -> dict[str, Any
         Pretender(tokens // files),
         time.perf_counter(),
     )
-    with claim(locate(out), plan.request, overwrite=True, successor=False) as workspace:
+    with claim(locate(out), plan.request, overwrite=True, successor=False, observer=Observer()) as workspace:
         assert isinstance(workspace, Workspace)
         manifest = build_dataset(plan, Stages(workspace, executor, Observer(), workers=4096, successor=False))
     assert manifest["accounting"]["tokens"] == tokens

@@ -25,6 +25,7 @@ WIDE = "tokenize --tokenizer wide.json --shard-tokens 4k a.jsonl"
 PACK = "pack --seq-len 96 --shard-tokens 6k"
 
 # Each case writes a folder of its own name. `@name` stands for the folder of another case.
+ADDED_SINCE = [".lmshard-export.json"]  # files that the release did not write
 CASES = {
     "text": TEXT,
     "text-reference-engine": f"{TEXT} --engine reference",
@@ -225,7 +226,7 @@ def writer(folder):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(folder)
             run(*(word.removeprefix("@") for word in words), "-o", case)
-        paths = sorted(path for path in out.rglob("*") if path.is_file())
+        paths = sorted(path for path in out.rglob("*") if path.is_file() and path.name not in ADDED_SINCE)
         return {path.relative_to(out).as_posix(): describe(path, folder, source) for path in paths}
 
     return written

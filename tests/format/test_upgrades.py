@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from typing import TypedDict, get_type_hints
 
 import pytest
 
@@ -23,7 +24,9 @@ def with_field(shape, default):
 
 def test_a_new_manifest_key(monkeypatch):
     monkeypatch.setitem(manifest.ADDED_KEYS, "later", [])
-    monkeypatch.setattr(manifest.Manifest, "__required_keys__", manifest.Manifest.__required_keys__ | {"later"})
+    monkeypatch.setattr(
+        manifest, "Manifest", TypedDict("Manifest", {**get_type_hints(manifest.Manifest), "later": list[int]})
+    )
     monkeypatch.setattr(manifest, "FORMAT_VERSION", 2)
     assert lmshard.open(RELEASED / "text").manifest["later"] == []
     run("verify", RELEASED / "text")

@@ -1,10 +1,12 @@
 """Exports, read back by the trainers' own code wherever it installs."""
 
+import time
+
 import numpy as np
 import pytest
 
 from tests import vocabularies
-from tests.support import ids, pack, rows, run, write
+from tests.support import everything, ids, pack, rows, run, write
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -112,3 +114,10 @@ def test_refusals(dataset, chat_dataset, tmp_path):
     assert "notes.txt" in export(dataset, tmp_path, "llmc", "--overwrite", code=1)
     notes.unlink()
     assert "--overwrite" in export(dataset, tmp_path, "llmc", code=1)
+
+
+@pytest.mark.parametrize("form", ["megatron", "llmc", "datatrove", "olmo", "parquet"])
+def test_an_export_is_the_same_on_another_day(dataset, tmp_path, monkeypatch, form):
+    today = everything(export(dataset, tmp_path / "a", form))
+    monkeypatch.setattr(time, "time", lambda: 4e9)
+    assert everything(export(dataset, tmp_path / "b", form)) == today

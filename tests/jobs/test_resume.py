@@ -1,6 +1,7 @@
 """Interruptions, reruns and other runs on the same folder."""
 
 import itertools
+import json
 import os
 import resource
 import signal
@@ -11,10 +12,12 @@ import pytest
 
 import lmshard
 from lmshard.runner import stages, task, workspace
+from lmshard.runner.executors.local import LocalExecutor
 from lmshard.storage import locate
 from tests.support import (
     conversations,
     decoded,
+    everything,
     files,
     finish,
     jsonl,
@@ -132,9 +135,6 @@ def test_a_crash_at_every_rename_and_removal(tokenize, tmp_path, chat_dataset, i
             return run("pack", chat_dataset.path, "-o", out, "--seq-len", 256, "--shard-tokens", "15k")
         return tokenize(source, *flags, out=out)
 
-    def everything(out):
-        return {path.relative_to(out): path.read_bytes() for path in out.rglob("*") if path.is_file()}
-
     def crashing(function):
         def wrapper(*arguments, **options):
             if next(calls) >= moment:
@@ -236,4 +236,47 @@ def test_unflushed_parts_are_not_trusted_after_a_reboot(tokenize, tmp_path, corp
     for part in out.glob("lmshard-work/*/parts/*"):
         part.write_bytes(bytes(part.stat().st_size))
     monkeypatch.setattr(workspace, "_boot", lambda: "another")
-    assert files(tokenize(corpus, out=out)) == files(tokenize(corpus))
+    resumed = tokenize(corpus, out=out)
+    assert "Starting again" in tokenize.result.stderr
+    assert files(resumed) == files(tokenize(corpus))
+
+
+def test_a_short_run_that_goes_on_to_a_cluster_is_kept_on_other_machines(tokenize, tmp_path, large, monkeypatch):
+    broken, out = write(tmp_path / "b.jsonl", "{broken\n"), tmp_path / "out"
+    tokenize.error(large, broken, out=out)
+    monkeypatch.setattr(LocalExecutor, "shares_memory", False)
+    tokenize.error(large, broken, out=out)
+    monkeypatch.setattr(workspace, "_boot", lambda: "another")
+    tokenize(large, write_jsonl(broken, ["mended"]), out=out)
+    assert "resuming" in tokenize.result.stderr
+
+
+def test_a_tokenizer_whose_added_token_matches_otherwise_is_another(tokenize, tmp_path, tiny, corpus, monkeypatch):
+    source = json.loads(tiny.read_text())
+    source["added_tokens"][1]["lstrip"] = True
+    other = ("--tokenizer", write(tmp_path / "other.json", json.dumps(source)))
+    data = tokenize(corpus)
+    assert "another lstrip" in tokenize.error(corpus, *other, out=data.path)
+    with pytest.raises(lmshard.LmshardError, match=r"different tokenizers .* another lstrip"):
+        lmshard.Loader({data.path: 1, tokenize(corpus, *other).path: 1}, 8)
+
+    source["added_tokens"][1]["lstrip"], source["decoder"] = False, None  # which decides no id
+    same = ("--tokenizer", write(tmp_path / "same.json", json.dumps(source)))
+    assert next(lmshard.Loader({data.path: 1, tokenize(corpus, *same, "--shuffle").path: 1}, 8))
+
+    monkeypatch.setattr(os, "fsync", lambda _: list((tmp_path / "cut").glob("*/*/corpus.json")) and 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tokenize(corpus, out=tmp_path / "cut")
+    assert "another lstrip" in tokenize.error(corpus, *other, out=tmp_path / "cut")
+
+
+@pytest.mark.parametrize("relative", [False, True])
+def test_an_out_that_is_not_utf8(tokenize, tmp_path, corpus, dataset, monkeypatch, relative):
+    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    odd.mkdir()
+    monkeypatch.chdir(odd)
+    out = "out" if relative else odd / "out"
+    assert "not valid UTF-8" in tokenize.error(corpus, out=out)
+    assert "not valid UTF-8" in run("pack", dataset.path, "-o", out, "--seq-len", 8, code=1).stderr
+    assert os.listdir(odd) == []
+    run("export", dataset.path, "-o", out, "--format", "parquet")

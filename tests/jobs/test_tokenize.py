@@ -6,6 +6,8 @@ import re
 import numpy as np
 import pytest
 
+from lmshard.encode.documents import content_hashes
+from lmshard.jobs.tokenize.parts import Part
 from tests.support import decoded, files, ids, jsonl, rows, run, write, write_jsonl
 
 
@@ -95,9 +97,32 @@ def test_a_corpus_too_small_to_split(tokenize, tmp_path, texts, flags):
     assert "too small to split" in tokenize.result.stderr
 
 
-def test_one_huge_document_does_not_take_the_corpus_for_validation(tokenize, tmp_path):
-    data = tokenize(write_jsonl(tmp_path / "a.jsonl", [*map(str, range(30)), "huge " * 50_000]))
-    assert 0 < len(data.tokens("val")) < 100
+@pytest.mark.parametrize("copies", [1, 50])
+def test_one_huge_document_does_not_take_the_corpus_for_validation(tokenize, tmp_path, copies):
+    small, huge = list(map(str, range(8))), "huge " * (20_000 // copies)
+    source = write_jsonl(tmp_path / "a.jsonl", [*small[:4], *[huge] * copies, *small[4:]])
+    by_place = {
+        sorted(content_hashes([huge, *small], seed)).index(content_hashes([huge], seed)): seed for seed in range(99)
+    }
+    for place in (0, 1, 8):  # of the huge one among the hashes
+        data = tokenize(source, "--seed", by_place[place], "--shard-tokens", "9k")
+        assert 0 < len(data.tokens("val")) < 100
+        assert sorted(decoded(data) + decoded(data, "val")) == sorted(small + [huge] * copies)
+        assert rows(data) == sorted(rows(data))
+        assert "stays in training" in tokenize.result.stderr
+
+
+def test_validation_far_over_its_target_is_warned_of(tokenize, tmp_path):
+    tokenize(write_jsonl(tmp_path / "a.jsonl", ["huge " * 20_000, "a", "b"]), "--val-from", "head")
+    assert "because it holds one huge" in tokenize.result.stderr
+
+
+def test_assembling_small_shards_reads_each_entry_about_once(tokenize, corpus, inline, monkeypatch):
+    read, entries = [], Part.entries
+    monkeypatch.setattr(Part, "entries", lambda *arguments: read.append(found := entries(*arguments)) or found)
+    data = tokenize(corpus, "--shuffle", "--shard-tokens", 900, "--val-tokens", 0)
+    assert len(data.manifest["shards"]) > 50
+    assert sum(map(len, read)) <= 3 * 600  # the shuffle's two tasks read them all too
 
 
 @pytest.mark.slow

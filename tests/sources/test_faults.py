@@ -12,6 +12,10 @@ import pytest
 import zstandard
 
 from lmshard.sources import jsonl as jsonl_reader
+from lmshard.sources.batches import Reading
+from lmshard.sources.find import Finder
+from lmshard.sources.inputs import Unit
+from lmshard.sources.records import Records
 from tests.sources.test_forms import columnar
 from tests.support import decoded, jsonl, library_texts, rows, run, write, write_jsonl
 
@@ -136,3 +140,10 @@ def test_a_field_is_not_looked_for_in_plain_text(tokenize, tmp_path):
 def test_no_documents_at_all(tokenize, tmp_path):
     assert "2 blank" in tokenize.error(write_jsonl(tmp_path / "a.jsonl", ["", " "]))
     assert "No documents" in tokenize.error(write(tmp_path / "empty.jsonl", ""))
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_small_file_of_many_short_lines_is_read_in_small_batches(tmp_path, codec):
+    (item,) = Finder(print).find([str(write(tmp_path / "a", CODECS[codec](b'{"text":"a"}\n' * 400_000)))])
+    sizes = [len(batch.values) for batch in Records(item, Unit([item]), Reading())]
+    assert (sum(sizes), max(sizes) < 50_000) == (400_000, True)

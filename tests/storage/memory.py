@@ -17,7 +17,7 @@ class MemoryLocation(Location):
         return [key for key in OBJECTS if key.startswith(f"{self}/")]
 
     def info(self):
-        return FileInfo(len(OBJECTS[self.address]), 0) if self.address in OBJECTS else None
+        return None if (data := OBJECTS.get(self.address)) is None else FileInfo(len(data), 0, str(hash(data)))
 
     def is_folder(self):
         return bool(self._below())

@@ -11,10 +11,12 @@ import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format.layout import Array
+from lmshard.format.manifest import shard_checksums
+from lmshard.format.writing import require_checksum
+from lmshard.jobs.export.folder import NewFiles
 from lmshard.options.commands import ExportFormat
 from lmshard.read.dataset import Dataset
 from lmshard.read.split import Split
-from lmshard.storage import Location
 
 _CHUNK_TOKENS = 1 << 22
 _INT32_END = 1 << 31
@@ -26,17 +28,24 @@ _LLMC_MAGIC = 20240520
 class SplitExport(NamedTuple):
     dataset: Dataset
     split: Split
-    folder: Location
+    files: NewFiles
     add_tokens: Callable[[int], None]  # to the progress shown
 
     def shards(self) -> Iterator[int]:
-        """Each shard's place in the split. It counts as done when the next is asked for."""
+        """Each shard's place in the split, once its files are checked. It counts as done when the next is asked for."""
         for at, shard in enumerate(self.split.shards):
+            self._check(shard.number)
             yield at
             self.add_tokens(shard.tokens)
 
-    def file(self, at: int, suffix: str, joiner: str = "_") -> Location:
-        return self.folder / f"{self.split.name}{joiner}{self.split.shards[at].number:06}{suffix}"
+    def _check(self, number: int) -> None:
+        if manifest := self.dataset.manifest:
+            entry = manifest["shards"][number - manifest["shards"][0]["number"]]
+            for name, expected in shard_checksums(entry).items():
+                require_checksum(self.dataset.location / name, expected)
+
+    def name(self, at: int, suffix: str, joiner: str = "_") -> str:
+        return f"{self.split.name}{joiner}{self.split.shards[at].number:06}{suffix}"
 
 
 def _write_tokens(file: BinaryIO, tokens: Array, dtype: Any = None) -> None:
@@ -49,10 +58,10 @@ def write_megatron(export: SplitExport) -> None:
     if export.dataset.require_manifest("this format")["tokenizer"]["vocab_size"] > _INT32_END:
         raise LmshardError("Megatron's ids are int32, and this vocabulary is larger. Export as parquet.")
     dtype = np.dtype("<u2" if export.dataset.dtype == np.uint16 else "<i4")
-    with (export.folder / f"{split.name}.bin").writing() as file:
+    with export.files.writing(f"{split.name}.bin") as file:
         for at in export.shards():
             _write_tokens(file, split.tokens.file(at), dtype)
-    with (export.folder / f"{split.name}.idx").writing() as file:
+    with export.files.writing(f"{split.name}.idx") as file:
         _write_megatron_index(file, split, dtype)
 
 
@@ -85,7 +94,7 @@ def write_llmc(export: SplitExport) -> None:
             raise LmshardError("An llm.c file holds under 2**31 tokens. Tokenize again with a smaller --shard-tokens.")
         header = np.zeros(256, "<i4")
         header[:3] = _LLMC_MAGIC, 1, len(tokens)
-        with export.file(at, ".bin").writing() as file:
+        with export.files.writing(export.name(at, ".bin")) as file:
             file.write(header.data)
             _write_tokens(file, tokens)
 
@@ -94,11 +103,11 @@ def write_datatrove(export: SplitExport) -> None:
     tokenizer = export.dataset.require_manifest("this format")["tokenizer"]["name"]
     for at in export.shards():
         tokens = export.split.tokens.file(at)
-        with export.file(at, ".ds").writing() as file:
+        with export.files.writing(export.name(at, ".ds")) as file:
             _write_tokens(file, tokens)
-        export.file(at, ".ds.index").write(export.split.index.file(at)["end"].astype("<u8").tobytes())
+        export.files.write(export.name(at, ".ds.index"), export.split.index.file(at)["end"].astype("<u8").tobytes())
         metadata = f"{tokenizer}|{tokens.itemsize}\n{len(tokens)}\n{_with_metric_prefix(len(tokens))}T"
-        export.file(at, ".ds.metadata").write(metadata.encode())
+        export.files.write(export.name(at, ".ds.metadata"), metadata.encode())
 
 
 def _with_metric_prefix(count: int) -> str:
@@ -111,13 +120,13 @@ def write_olmo(export: SplitExport) -> None:
     split = export.split
     sources = [source.replace("\n", " ").replace("\r", " ") for source in export.dataset.sources]
     for at in export.shards():
-        with export.file(at, ".npy").writing() as file:  # with no header, despite the name
+        with export.files.writing(export.name(at, ".npy")) as file:  # with no header, despite the name
             _write_tokens(file, split.tokens.file(at))
         entries = enumerate(map(np.void.item, split.index.file(at)), split.index.edges[at])
         rows = ((start, end, document, sources[file], row) for document, (start, end, file, row) in entries)
-        target = export.file(at, ".csv.gz")
-        with target.writing() as file:
-            compressed = gzip.GzipFile(target.name, "wb", compresslevel=1, fileobj=file)
+        name = export.name(at, ".csv.gz")
+        with export.files.writing(name) as file:
+            compressed = gzip.GzipFile(name, "wb", compresslevel=1, fileobj=file, mtime=0)  # or each run would differ
             with io.TextIOWrapper(compressed, encoding="utf-8", newline="") as table:
                 csv.writer(table, lineterminator="\n").writerows(rows)
 
@@ -128,8 +137,8 @@ def write_parquet(export: SplitExport) -> None:
     for at in export.shards():
         tables = _tables(export, at)
         first = next(tables)
-        target = export.file(at, ".parquet", joiner="-")
-        with target.writing() as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
+        name = export.name(at, ".parquet", joiner="-")
+        with export.files.writing(name) as file, pq.ParquetWriter(file, first.schema, compression="zstd") as writer:
             writer.write_table(first)
             for table in tables:
                 writer.write_table(table)

@@ -9,6 +9,8 @@ from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, fingerprint
 from lmshard.format.recipe import PackRecipe
+from lmshard.format.writing import check_index
+from lmshard.jobs.check import check_shards
 from lmshard.jobs.commit import Written, commit
 from lmshard.jobs.pack.tasks import Group, GroupInShard, PlanGroup, SplitReference, WriteRows
 from lmshard.jobs.request import Request
@@ -53,6 +55,7 @@ def pack(options: PackOptions, observer: Observer) -> Outcome:
 def compare_strategies(options: PackOptions) -> list[Packing]:
     """What each strategy would give, from the index alone."""
     dataset, manifest = _open(options)
+    check_index(dataset.location, manifest)
     reports = []
     for strategy in get_args(Strategy):
         recipe = _recipe(options, manifest, strategy, dataset.pad_id)
@@ -64,6 +67,8 @@ def compare_strategies(options: PackOptions) -> list[Packing]:
 def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
     recipe = plan.recipe
     dataset, source = _open(plan.options)
+    files = {name: dataset.read_file(name) for name in source["files"] if name != layout.BAD_RECORDS}
+    check_shards(dataset.location, source, stages)
     groups = _plan_groups(recipe, dataset, stages)
     packing = _report(recipe, source, groups)
     if not packing["rows"]:
@@ -86,7 +91,6 @@ def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
         "choice": None,
         "inputs": source["inputs"],
     }
-    files = {name: (dataset.location / name).read() for name in source["files"] if name != layout.BAD_RECORDS}
     return commit(plan.options.target, stages.workspace, contents, shards, files)
 
 

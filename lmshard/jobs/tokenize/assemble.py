@@ -12,7 +12,7 @@ from numpy.lib.recfunctions import repack_fields
 
 from lmshard.format import layout
 from lmshard.jobs.commit import Written, write_shard
-from lmshard.jobs.tokenize.parts import Gathered, PartStore, Slice, laid_end_to_end, total_tokens
+from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, laid_end_to_end, total_tokens
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report, SharedInput
 from lmshard.runner.workspace import PARTS
@@ -29,14 +29,15 @@ class AssembleShard(Struct, frozen=True):
     def run(self, report: Report) -> Written | None:
         """Nothing, if the whole stretch lies within one long document."""
         store = self.store
-        found = Gathered.from_slices(store, self.slices)
-        if int(found.lengths.sum()) != total_tokens(self.slices):
-            raise RuntimeError(f"the parts of shard task {self.task} do not hold what their summaries say")
-        starts = np.cumsum(found.lengths) - found.lengths
-        first, last = starts.searchsorted([self.start, self.stop])
-        if first == last:
+        parts, entries = [], []
+        before = 0
+        for piece in self.slices:
+            parts.append(Part(store, piece.part))
+            entries.append(parts[-1].entries_beginning(piece, self.start - before, self.stop - before))
+            before += piece.tokens
+        found = Gathered.of(store, parts, entries)
+        if not len(found.entries):
             return None
-        found = found.take(slice(first, last))
         columns = list(layout.index_dtype(store.kind).names or ())
         index = repack_fields(laid_end_to_end(found.entries)[columns])
         size = int(index["end"][-1])

@@ -16,6 +16,7 @@ from lmshard.format import layout
 from lmshard.format.events import count_bad
 from lmshard.format.manifest import Accounting, Choice, EngineEntry
 from lmshard.jobs.commit import publish
+from lmshard.jobs.ownership import OwnedFiles
 from lmshard.jobs.tokenize.encode_unit import EncodeUnit, Limits, UnitSummary
 from lmshard.jobs.tokenize.ledger import EngineMismatch, Ledger
 from lmshard.jobs.tokenize.parts import PartStore, Slice, part_names
@@ -42,9 +43,14 @@ def encode_corpus(plan: TokenizePlan, settings: EncoderSettings, store: PartStor
     try:
         return _CorpusEncoder(plan, settings, store, stages).run()
     except EngineMismatch as mismatch:
-        stages.observer.warn(f"Starting again with the slower reference engine: {mismatch}.")
         stages.workspace.revise("fallback", str(mismatch))
         stages.workspace.free(stages.workspace.parts.names())
+        if not plan.request.repeatable:
+            raise BadInput(
+                f"Everything must be encoded again, because {mismatch}. But standard input or a pipe can be read only "
+                "once. Run the command again, with --engine reference."
+            ) from None
+        stages.observer.warn(f"Starting again with the slower reference engine: {mismatch}.")
         return _CorpusEncoder(plan, settings, store, stages).run()
 
 
@@ -139,7 +145,7 @@ class _CorpusEncoder:
             part_tokens=self._part_tokens,
             part_documents=options.sizes.part_documents,
         )
-        return Assignment(work, max(1, unit.size), key, here=unit.inputs[0].pipe)
+        return Assignment(work, max(1, unit.size), key, here=unit.inputs[0].pipe, subject=_files_of(unit))
 
     def _preload(self) -> None:
         load_encoder(str(self._tokenizer), self._settings, self._fast)
@@ -153,8 +159,10 @@ class _CorpusEncoder:
     def _check_bad_records(self, accounting: Accounting) -> None:
         bad, records = count_bad(accounting["skipped"]), accounting["records"]
         listing = self._plan.options.target / layout.BAD_RECORDS
-        listing.remove()
+        owned = OwnedFiles(self._plan.options.target)
+        owned.withdraw(layout.BAD_RECORDS)
         if bad:
+            owned.reserve([layout.BAD_RECORDS])
             publish(self._stages.workspace, listing, self._ledger.bad_record_lines())
         most = self._plan.options.max_errors
         is_count = most > 1
@@ -164,6 +172,11 @@ class _CorpusEncoder:
                 f"{bad:,} of {records:,} records are bad ({bad / records:.2%}), and --max-errors allows {allowed}. "
                 f"They are listed in {listing}. Fix them, or raise --max-errors."
             )
+
+
+def _files_of(unit: Unit) -> str:
+    names = [item.name for item in unit.inputs]
+    return names[0] if len(names) == 1 else f"one of the {len(names)} files from {names[0]} to {names[-1]}"
 
 
 def _stopped(summary: UnitSummary) -> bool:

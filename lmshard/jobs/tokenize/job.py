@@ -28,6 +28,7 @@ from lmshard.runner.stages import Stages
 from lmshard.runner.workspace import Workspace
 
 _SHORT_RUN_BYTES = 1 << 30
+_NOTABLE_TOKENS = 10_000  # a small corpus overshoots its validation target by less, with any ordinary document
 
 
 def tokenize(options: TokenizeOptions, observer: Observer) -> Outcome:
@@ -87,6 +88,8 @@ def _part_store(plan: TokenizePlan, stages: Stages) -> PartStore:
     sizes = [item.size for item in plan.all_inputs]
     is_short = None not in sizes and sum(size or 0 for size in sizes) <= _SHORT_RUN_BYTES
     in_memory = is_short and stages.executor.shares_memory and stages.workspace.rely_on_memory()
+    if not in_memory:  # the run may have begun as a short local one
+        stages.workspace.flush_parts()
     return PartStore(str(stages.workspace.folder), plan.recipe.kind, plan.recipe.dtype, durable=not in_memory)
 
 
@@ -102,13 +105,27 @@ def _divide(plan: TokenizePlan, corpus: Corpus, store: PartStore, stages: Stages
             division = split_head(store, corpus.train, target)
         else:
             division = split_sample(store, corpus.train, target, stages)
-        if division.train:
+        if division.train and division.val:
+            _warn_if_far_from(target, total_tokens(division.val), tokens, stages.observer)
             return division
     stages.observer.warn(
         f"The corpus ({tokens:,} tokens) is too small to split, so there is no validation shard and all of it is for "
         "training. Lower --val-tokens, or pass --val-tokens 0 to say that this is meant."
     )
     return Division(corpus.train, val=[])
+
+
+def _warn_if_far_from(target: int, taken: int, tokens: int, observer: Observer) -> None:
+    if taken < target:
+        observer.warn(
+            f"Validation has {taken:,} tokens, not {target:,}: one huge or much repeated document would have taken "
+            "most of the corpus, and stays in training. Pass --val-input to choose for yourself."
+        )
+    elif taken - target > max(target, tokens // 10, _NOTABLE_TOKENS):
+        observer.warn(
+            f"Validation has {taken:,} of the {tokens:,} tokens, not {target:,}, because it holds one huge or much "
+            "repeated document. Change --seed or --val-from, or pass --val-input."
+        )
 
 
 def _tokenizer_entry(plan: TokenizePlan) -> TokenizerEntry:

@@ -3,6 +3,7 @@
 A part is tokens, index, mask and events, end to end, and then the sizes of those four.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import BinaryIO, Literal, NamedTuple
@@ -60,6 +61,11 @@ class Slice(Struct, frozen=True, array_like=True, gc=False):
     hash_high: int = HASH_END
     file_base: int = 0  # a unit numbers files and rows from its own start
     row_base: int = 0
+    exception: int | None = None  # a hash that is left out though it is in the range, or taken though it is not
+
+    @property
+    def is_contiguous(self) -> bool:
+        return (self.hash_low, self.hash_high, self.exception) == (0, HASH_END, None)
 
 
 class Part:
@@ -78,14 +84,36 @@ class Part:
     def entries(self, piece: Slice) -> Array:
         """A copy of a slice's index entries, with files and rows numbered for the whole corpus."""
         entries = self.index[piece.first : piece.last]
-        if (piece.hash_low, piece.hash_high) == (0, HASH_END):
+        if piece.is_contiguous:
             entries = entries.copy()
         else:
             hashes = entries["content_hash"]
-            entries = entries[(hashes >= piece.hash_low) & (hashes < piece.hash_high)]
+            chosen = (hashes >= piece.hash_low) & (hashes < piece.hash_high)
+            if piece.exception is not None:
+                chosen ^= hashes == piece.exception
+            entries = entries[chosen]
         entries["file"] += piece.file_base
         entries["row"] += piece.row_base
         return entries
+
+    def entries_beginning(self, piece: Slice, start: int, stop: int) -> Array:
+        """Those of a slice's documents that begin in its tokens [start, stop)."""
+        if piece.is_contiguous:  # then only the wanted entries are read, however many the slice has
+            entries = self.index[piece.first : piece.last]
+            base = int(entries["start"][0])
+            self._require_tokens(piece, int(entries["end"][-1]) - base)
+            first, last = (piece.first + bisect_left(entries["start"], base + edge) for edge in (start, stop))
+            return self.entries(msgspec.structs.replace(piece, first=first, last=last))
+        entries = self.entries(piece)
+        lengths = entries["end"] - entries["start"]
+        self._require_tokens(piece, int(lengths.sum()))
+        first, last = (np.cumsum(lengths) - lengths).searchsorted([start, stop])
+        return entries[first:last]
+
+    @staticmethod
+    def _require_tokens(piece: Slice, found: int) -> None:
+        if found != piece.tokens:
+            raise RuntimeError(f"part {piece.part} does not hold what its summary says")
 
 
 def finish_part(file: BinaryIO, entries: Array, masks: Iterable[Array], events: Sequence[FileEvent] = ()) -> None:

@@ -50,7 +50,8 @@ class TokenizePlan:
     @cached_property
     def request(self) -> Request:
         entries = [InputEntry(name=item.name, size=item.size, version=item.version) for item in self.all_inputs]
-        return Request(self.recipe, entries, repeatable=not any(item.pipe for item in self.all_inputs))
+        repeatable = not any(item.pipe for item in self.all_inputs)
+        return Request(self.recipe, entries, repeatable, self.tokenizer.matching_rules)
 
     def validation_target(self, tokens: int) -> int | None:
         """How many of so many input tokens should go to shard 0. None if every document should."""

@@ -69,19 +69,22 @@ def split_sample(store: PartStore, slices: list[Slice], target: int, stages: Sta
     found = _find_candidates(store, groups, target, stages)
     hashed = [_Hashed.read(store, candidates) for candidates in found]
     every = _Hashed(*map(np.concatenate, zip(*hashed)))
-    threshold = _threshold(every, target, total_tokens(slices))
+    threshold, exception = _threshold(every, target, total_tokens(slices))
     division = Division([], [])
     for group, candidates, (hashes, lengths) in zip(groups, found, hashed):
-        chosen = hashes < threshold
+        chosen = (hashes < threshold) & (hashes != exception)
         origins = np.repeat(np.arange(len(group)), candidates.counts)[chosen]
         tokens_taken = np.bincount(origins, lengths[chosen], len(group)).astype(np.int64).tolist()
         documents_taken = np.bincount(origins, minlength=len(group)).tolist()
         if chosen.any():
-            taken = Slice(candidates.piece.part, sum(tokens_taken), sum(documents_taken), hash_high=threshold)
+            taken = Slice(
+                candidates.piece.part, sum(tokens_taken), sum(documents_taken), hash_high=threshold, exception=exception
+            )
             division.val.append(taken)
         for piece, tokens, documents in zip(group, tokens_taken, documents_taken):
             if left := piece.documents - documents:
-                division.train.append(replace(piece, tokens=piece.tokens - tokens, documents=left, hash_low=threshold))
+                rest = replace(piece, tokens=piece.tokens - tokens, documents=left)
+                division.train.append(replace(rest, hash_low=threshold, exception=exception))
     return division
 
 
@@ -116,16 +119,22 @@ class _Hashed(NamedTuple):
         return cls(index["content_hash"].copy(), index["end"] - index["start"])
 
 
-def _threshold(candidates: _Hashed, target: int, tokens: int) -> int:
+def _threshold(candidates: _Hashed, target: int, tokens: int) -> tuple[int, int | None]:
+    """Validation is the hashes under the first result, except for the second."""
     distinct, copies = np.unique(candidates.hashes, return_inverse=True)
     sizes = np.bincount(copies, candidates.lengths).astype(np.int64)  # of each text with all its copies
     totals = np.cumsum(sizes)
     last = min(int(totals.searchsorted(target)), len(distinct) - 1)
     # One huge or much repeated document must not take most of a corpus away from training.
     takes_most = 2 * totals[last] > tokens >= 2 * target
-    if last > 0 and takes_most and sizes[last] > target:
-        return int(distinct[last])
-    return int(distinct[last]) + 1
+    if not takes_most or sizes[last] <= target:
+        return int(distinct[last]) + 1, None
+    if last > 0:  # stop short of it
+        return int(distinct[last]), None
+    # It comes first, so pass over it, and take the same share of the other documents.
+    smaller_target = max(1, target * (tokens - int(sizes[0])) // tokens)
+    last = min(int(totals.searchsorted(sizes[0] + smaller_target)), len(distinct) - 1)
+    return int(distinct[last]) + 1, int(distinct[0])
 
 
 def _groups(slices: Sequence[Slice]) -> Iterator[list[Slice]]:

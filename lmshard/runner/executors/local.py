@@ -15,6 +15,7 @@ from lmshard.runner.process import INTERRUPTS, end_with_parent, how_it_ended, in
 from lmshard.runner.task import Completions, Task, run_task
 
 _TICK_SECONDS = 0.25
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
 
 class WorkerDied(LmshardError):
@@ -60,7 +61,7 @@ class LocalExecutor:
                         outcome = pipe.recv()
                         hand_out(pipe)
                     except (EOFError, OSError):
-                        raise _death(workers[pipe]) from None
+                        raise _death(workers[pipe], task) from None
                     if isinstance(outcome, Exception):
                         raise outcome
                     yield task, outcome
@@ -76,10 +77,14 @@ class LocalExecutor:
         """Workers last for one stage, so nothing is left."""
 
 
-def _death(worker: BaseProcess) -> WorkerDied:
+def _death(worker: BaseProcess, task: Task) -> WorkerDied:
     worker.join(5)
-    how = how_it_ended(worker.exitcode or 0)
-    return WorkerDied(f"A worker {how}. Run the same command again to resume, with fewer --workers if memory ran out.")
+    what = f"A worker {how_it_ended(worker.exitcode or 0)}"
+    if task.subject:
+        what += f" while it read {task.subject}"
+    if task.subject and -(worker.exitcode or 0) in _CRASHES:
+        return WorkerDied(f"{what}. That file is probably damaged. Fetch it again, or leave it out.")
+    return WorkerDied(f"{what}. Run the same command again to resume, with fewer --workers if memory ran out.")
 
 
 def _serve(pipe: Connection, drivers_ends: list[Connection], tasks: Sequence[Task], driver: int) -> None:

@@ -1,0 +1,145 @@
+"""The folder that an export goes to: what in it may be replaced, and how the new files get there.
+
+An export leaves a list of its files with their checksums. Only a file that still matches that list is ever removed.
+"""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO, cast
+
+import xxhash
+
+from lmshard.errors import LmshardError
+from lmshard.format import layout
+from lmshard.format.writing import checksum
+from lmshard.storage import Location
+
+LISTING = ".lmshard-export.json"
+_WORK = f".{layout.WORK}"
+_MOVING = "moving"  # in the work folder while the folder holds only some of the files
+_MADE_BY_MKFS = "lost+found"  # which an empty mount point holds
+_NAMED_LIKE_AN_EXPORT = re.compile(r"(train|val)([-_]\d{6,})?\.(bin|idx|ds|ds\.index|ds\.metadata|npy|csv\.gz|parquet)")
+
+
+class NewFiles:
+    """The files of an export, while they are written."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self.checksums: dict[str, str] = {}
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        with (self.folder / name).writing() as file:
+            hashing = _Hashing(file)
+            yield cast(BinaryIO, hashing)
+        self.checksums[name] = hashing.digest.hexdigest()
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.writing(name) as file:
+            file.write(data)
+
+
+class _Hashing(io.RawIOBase):
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.digest = xxhash.xxh3_128()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any, /) -> int:
+        self.digest.update(data)
+        return self._file.write(data)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+
+@contextmanager
+def exporting_to(target: Location, overwrite: bool) -> Iterator[NewFiles]:
+    """The new files take the place of the old when the block ends. If it fails, the old stay."""
+    if target.is_file():
+        raise LmshardError(f"{target} is a file. Give -o a folder.")
+    swaps_whole = not target.exists() or (target.can_move() and _MADE_BY_MKFS not in target.names())
+    work = target.parent / f".{target.name}{_WORK}" if swaps_whole else target / _WORK
+    was_cut_short = (target / _WORK / _MOVING).exists()
+    old_files = _proven_files(target, overwrite or was_cut_short)
+    work.make_folder()
+    with ExitStack() as cleanup:
+        cleanup.callback(work.remove_if_empty)
+        cleanup.enter_context(work.locked())
+        cleanup.callback(_remove_drafts, work)
+        _remove_drafts(work)  # of an export that was killed
+        new = NewFiles(work / "new")
+        new.folder.make_folder()
+        yield new
+        (new.folder / LISTING).write(json.dumps({"files": new.checksums}, indent=1).encode())
+        if _versions(target) != old_files:
+            raise LmshardError(f"Files in {target} changed during the export, so none was replaced. Export again.")
+        if swaps_whole:
+            _swap_folder(target, work)
+        else:
+            _swap_files(target, work, list(old_files), list(new.checksums))
+
+
+def _remove_drafts(work: Location) -> None:
+    for name in ("new", "old"):
+        (work / name).remove_tree()
+    work.remove_unfinished()
+
+
+def _versions(target: Location) -> dict[str, object]:
+    names = sorted(set(target.names()) - {LISTING, _WORK, _MADE_BY_MKFS})
+    infos = {name: (target / name).info() for name in names}
+    return {name: info and info.version for name, info in infos.items()}
+
+
+def _proven_files(target: Location, overwrite: bool) -> dict[str, object]:
+    """The folder's files and their versions, provided that an export wrote every one and they may be replaced."""
+    versions = _versions(target)
+    listed = _listed(target)
+    for name in versions:
+        if name in listed:
+            continue
+        if _NAMED_LIKE_AN_EXPORT.fullmatch(name):
+            raise LmshardError(
+                f"{target} holds {name}, and no record that lmshard wrote it. Choose a new or empty folder for -o. If "
+                "this is an export by an earlier lmshard, which kept no record, you can remove its files yourself."
+            )
+        raise LmshardError(f"{target} holds {name}, which no export wrote. Choose a new or empty folder for -o.")
+    if versions and not overwrite:
+        raise LmshardError(f"{target} holds an export already. Choose another -o, or pass --overwrite to replace it.")
+    for name in versions:
+        if not (target / name).is_file() or checksum(target / name) != listed[name]:
+            raise LmshardError(f"{target / name} has changed since lmshard wrote it. Move it, or choose another -o.")
+    return versions
+
+
+def _listed(target: Location) -> dict[str, str]:
+    try:
+        return dict(json.loads((target / LISTING).read())["files"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def _swap_folder(target: Location, work: Location) -> None:
+    (work / "new").flush()
+    if target.names():
+        target.move_to(work / "old")
+    (work / "new").move_to(target)
+    target.parent.flush()
+
+
+def _swap_files(target: Location, work: Location, old: list[str], new: list[str]) -> None:
+    """For a folder that cannot be renamed. Old and new files are never there together, and each is always listed."""
+    (work / _MOVING).write(b"")
+    for name in old:
+        (target / name).remove()
+    for name in (LISTING, *new):
+        (work / "new" / name).move_to(target / name)
+    target.flush()
+    (work / _MOVING).remove()

@@ -1,0 +1,106 @@
+"""Which files in OUT are lmshard's. No other is ever removed or replaced, whatever its name.
+
+A finished dataset's files are those that its manifest lists. Until then, a list in the work folder names each file
+before it appears in OUT.
+"""
+
+import json
+import re
+import uuid
+from collections.abc import Iterable
+
+from lmshard.errors import LmshardError
+from lmshard.format import layout
+from lmshard.format.manifest import Manifest
+from lmshard.runner.workspace import RECORD, RUN_NAME
+from lmshard.storage import Location
+
+_LIST = "owned.json"
+_SHARD_FOLDERS = (layout.SHARDS, layout.INDEX, layout.MASKS)
+_SINGLE_FILES = (layout.MANIFEST, layout.TOKENIZER, layout.CHAT_TEMPLATES, layout.BAD_RECORDS)
+_DISCARDED = re.compile(r"[0-9a-f]{32}")
+
+
+class OwnedFiles:
+    """Names are relative to OUT."""
+
+    def __init__(self, out: Location, manifest: Manifest | None = None) -> None:
+        self._out = out
+        self._work = out / layout.WORK
+        if manifest:
+            self._names = _listed_in(manifest)
+        elif (self._work / _LIST).is_file():
+            self._names = set(json.loads((self._work / _LIST).read()))
+        elif (self._work / RECORD).is_file():  # the first release kept no list, and refused strangers at its start
+            self._names = set(filter(_is_named_like_ours, self._present()))
+        else:
+            self._names = set()
+
+    def refuse_strangers(self) -> None:
+        """Those that lie where a dataset's files go."""
+        for name in self._present():
+            if name not in self._names:
+                raise LmshardError(
+                    f"{self._out / name} is in the way, and lmshard did not write it. Move it, or choose another -o."
+                )
+
+    def reserve(self, names: Iterable[str] = ()) -> None:
+        """Call before any of these files appears."""
+        self.refuse_strangers()
+        self._names.update(names)
+        self._work.make_folder()
+        (self._work / _LIST).write(json.dumps(sorted(self._names)).encode())
+
+    def withdraw(self, name: str) -> None:
+        if name in self._names:
+            (self._out / name).remove()
+            self._names.remove(name)
+            self.reserve()
+
+    def discard(self) -> None:
+        """Remove the dataset or run. If this is killed, the list says which of the files that are left are ours."""
+        self.reserve()
+        (self._work / RECORD).remove()
+        for name in _SINGLE_FILES:  # the manifest is first
+            (self._out / name).remove()
+        for folder in _SHARD_FOLDERS:
+            if (self._out / folder).is_folder():  # at once, so that no trainer finds half of it
+                (self._out / folder).move_to(self._work / uuid.uuid4().hex)
+        (self._out / layout.TOKENIZER).parent.remove_if_empty()
+        self._names.clear()
+        self.reserve()
+        _remove_runs(self._work)
+
+    def _present(self) -> list[str]:
+        names = [name for name in _SINGLE_FILES if (self._out / name).exists()]
+        names += [name for name in (*_SHARD_FOLDERS, "tokenizer") if (self._out / name).is_file()]
+        return names + [
+            f"{folder}/{name}" for folder in _SHARD_FOLDERS for name in sorted((self._out / folder).names())
+        ]
+
+
+def remove_work(out: Location) -> None:
+    """Call when the manifest is in place. What a straggler on another node then leaves, the next run removes."""
+    work = out / layout.WORK
+    (work / RECORD).remove()
+    (work / _LIST).remove()
+    _remove_runs(work)
+    work.remove_unfinished()
+    work.remove_if_empty()
+
+
+def _remove_runs(work: Location) -> None:
+    for name in work.names():
+        if RUN_NAME.fullmatch(name) or _DISCARDED.fullmatch(name):
+            (work / name).remove_tree()
+
+
+def _listed_in(manifest: Manifest) -> set[str]:
+    folders = layout.shard_folders(manifest["kind"])
+    shards = {layout.shard_file(folder, s["number"], s["tokens"]) for s in manifest["shards"] for folder in folders}
+    return {layout.MANIFEST, *manifest["files"], *shards}
+
+
+def _is_named_like_ours(name: str) -> bool:
+    folder, _, file = name.partition("/")
+    return name in _SINGLE_FILES or (folder in _SHARD_FOLDERS and layout.is_shard_file(folder, file))

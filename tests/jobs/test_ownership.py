@@ -1,0 +1,152 @@
+"""No command removes or replaces a file that it cannot prove it wrote."""
+
+import itertools
+import os
+import shutil
+import subprocess
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lmshard.jobs.export import writers
+from lmshard.jobs.tokenize import job
+from tests.jobs.test_resume import Crash
+from tests.support import COMMAND, everything, files, run, write, write_jsonl
+
+LIKE_OURS = [
+    "shards/shard_i_000099_t_5.npy",
+    "index/index_i_000099.npy",
+    "masks/mask_i_000001.npy",
+    "tokenizer/chat_templates.json",
+    "bad_records.jsonl",
+]
+
+
+def export(data, out, *flags, form="llmc", code=0):
+    return run("export", data.path, "-o", out, "--format", form, *flags, code=code).stderr
+
+
+@pytest.mark.parametrize("name", LIKE_OURS)
+@pytest.mark.parametrize("state", ["finished", "stopped", "only a folder of that name"])
+def test_a_users_file_with_a_name_like_ours(tokenize, tmp_path, corpus, name, state):
+    out = tmp_path / "out"
+    if state == "finished":
+        tokenize(corpus, out=out)
+    elif state == "stopped":
+        tokenize.error(corpus, write(tmp_path / "b.jsonl", "{broken\n"), out=out)
+    else:
+        (out / "lmshard-work").mkdir(parents=True)
+    write(out / name, "mine")
+    before = everything(out)
+    assert f"{name} is in the way" in tokenize.error(corpus, "--overwrite", out=out)
+    if state != "finished":
+        assert f"{name} is in the way" in tokenize.error(corpus, out=out)
+    assert everything(out) == before
+
+
+def test_a_users_file_in_the_work_folder(tokenize, tmp_path, corpus):
+    notes = write(tmp_path / "out/lmshard-work/notes/a.txt", "mine")
+    for flags in ([], [], ["--overwrite"]):
+        tokenize(corpus, *flags, out=tmp_path / "out")
+    assert (os.listdir(notes.parents[1]), notes.read_text()) == (["notes"], "mine")
+
+
+def test_a_file_that_appears_during_the_run(tokenize, tmp_path, corpus, monkeypatch):
+    assemble, out = job.assemble, tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "assemble", lambda *arguments: write(out / "shards/a.txt", "mine") and assemble(*arguments))
+        assert "a.txt is in the way" in tokenize.error(corpus, out=out)
+    (out / "shards/a.txt").unlink()
+    assert files(tokenize(corpus, out=out)) == files(tokenize(corpus))
+
+
+def crash_at(moment, monkeypatch, command):
+    """Whether the command got as far as its `moment`-th rename or removal."""
+    calls = itertools.count()
+
+    def crashing(function):
+        def wrapper(*arguments, **options):
+            if next(calls) >= moment:
+                raise Crash
+            return function(*arguments, **options)
+
+        return wrapper
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, crashing(getattr(os, name)))
+        try:
+            command()
+        except Crash:
+            return True
+    return False
+
+
+@pytest.mark.slow
+def test_an_overwrite_that_is_killed_still_knows_its_files(tokenize, tmp_path, chat_dataset, inline, monkeypatch):
+    source, out = write_jsonl(tmp_path / "a.jsonl", ["a", "b"]), tmp_path / "out"
+    expected = everything(tokenize(source).path)
+    for moment in itertools.count():
+        shutil.copytree(chat_dataset.path, out)
+        if not crash_at(moment, monkeypatch, lambda: tokenize(source, "--overwrite", out=out)):
+            break
+        tokenize(source, "--overwrite", out=out)
+        assert everything(out) == expected, moment
+        shutil.rmtree(out)
+    assert moment > 20
+
+
+def test_export_keeps_a_users_parquet_files(dataset, tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("train", "val"):
+        pq.write_table(pa.table({"text": ["mine"]}), tmp_path / f"data/{name}.parquet")
+    before = everything(tmp_path)
+    assert "remove its files yourself" in export(dataset, tmp_path / "data", "--overwrite", form="parquet", code=1)
+    assert everything(tmp_path) == before
+
+
+def test_export_replaces_its_own_files_wherever_they_were_copied_but_not_once_edited(dataset, tmp_path):
+    export(dataset, tmp_path / "a")
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
+    export(dataset, copy, "--overwrite", form="megatron")
+    assert sorted(path.name for path in copy.glob("[!.]*")) == ["train.bin", "train.idx", "val.bin", "val.idx"]
+    edited = write(copy / "val.bin", bytes((copy / "val.bin").stat().st_size))
+    assert "val.bin has changed since" in export(dataset, copy, "--overwrite", code=1)
+    assert not any(edited.read_bytes())
+
+
+def test_a_file_that_appears_during_an_export(dataset, tmp_path, monkeypatch):
+    export(dataset, tmp_path / "a")
+    monkeypatch.setitem(writers.WRITERS, "llmc", lambda _: write(tmp_path / "a/notes.txt", "mine"))
+    assert "changed during the export" in export(dataset, tmp_path / "a", "--overwrite", code=1)
+    assert (tmp_path / "a/notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("movable", [True, False])
+def test_an_export_that_is_killed_is_finished_by_the_same_command(dataset, tmp_path, monkeypatch, movable):
+    export(dataset, tmp_path / "clean", form="megatron")
+    for moment in itertools.count():
+        out = tmp_path / f"{moment}/out"
+        export(dataset, out)
+        if not movable:
+            monkeypatch.chdir(out)
+        command = lambda out=out: export(dataset, out, "--overwrite", form="megatron")  # noqa: E731
+        if not crash_at(moment, monkeypatch, command):
+            break
+        command()
+        assert (everything(out), os.listdir(out.parent)) == (everything(tmp_path / "clean"), ["out"]), moment
+    assert moment > 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mount", ["mount -t tmpfs none out && mkdir out/lost+found", "mount --bind other out"])
+def test_export_to_an_empty_mount_point(dataset, tmp_path, mount):
+    for name in ("out", "other"):
+        (tmp_path / name).mkdir()
+    if subprocess.run(["unshare", "--mount", "sh", "-c", mount], cwd=tmp_path, capture_output=True).returncode:
+        pytest.skip("mounting needs root")
+    script = f'{mount} && "$@" --format llmc && "$@" --format megatron --overwrite && ls out'
+    command = ["unshare", "--mount", "sh", "-c", script, "sh", *COMMAND, "export", dataset.path, "-o", "out", "-q"]
+    listed = set(subprocess.check_output(command, cwd=tmp_path, text=True).split()) - {"lost+found"}
+    assert listed == {"train.bin", "train.idx", "val.bin", "val.idx"}

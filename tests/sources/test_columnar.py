@@ -1,0 +1,73 @@
+"""A damaged parquet or Arrow file is refused by name, and never gives fewer rows."""
+
+import io
+import os
+import random
+import signal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lmshard.sources import columnar
+from lmshard.sources.batches import BrokenFile, Reading
+from lmshard.sources.find import Finder
+from lmshard.sources.inputs import Unit
+from lmshard.sources.records import Records
+from tests.support import write
+
+TEXTS = [f"text {n} é" * (n % 3 + 1) for n in range(60)]
+TABLE = pa.table({"text": TEXTS, "messages": [[{"role": "user", "content": text}] for text in TEXTS]})
+
+
+def saved(writer):
+    sink = io.BytesIO()
+    with writer(sink, TABLE.schema) as opened:
+        opened.write_table(TABLE, 16)
+    return sink.getvalue()
+
+
+def rows_in(path, columns=None):
+    (item,) = Finder(print).find([str(path)])
+    try:
+        return max((batch.last_row for batch in Records(item, Unit([item]), Reading(columns=columns))), default=0)
+    except BrokenFile:
+        return None
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_a_flipped_bit_in_an_arrow_file(tmp_path, writer, seed):
+    rng, whole = random.Random(seed), saved(writer)
+    outcomes = set()
+    for _ in range(150):
+        data = bytearray(whole)
+        data[rng.randrange(8, len(data))] ^= 1 << rng.randrange(8)
+        outcomes.add(rows_in(write(tmp_path / "a.arrow", bytes(data)), rng.choice([None, ("messages", "text")])))
+    assert outcomes == {60, None}
+
+
+@pytest.mark.parametrize("count", [0, 5, 20])
+def test_row_counts_that_disagree(tokenize, tmp_path, count):
+    whole = saved(pq.ParquetWriter)
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    refused = 0
+    for at in range(footer, len(whole) - 9):
+        if whole[at : at + 2] == bytes([0x16, 2 * 16]):  # Thrift's i64 of 16: a count of rows or of values
+            path = write(tmp_path / "a.parquet", whole[: at + 1] + bytes([2 * count]) + whole[at + 2 :])
+            assert rows_in(path) in (60, None)
+            if pq.ParquetFile(path).metadata.row_group(1).num_rows == count:
+                refused += "a.parquet: the parquet file is damaged" in tokenize.error(path, "--text-field", "text")
+    assert refused == 1
+
+
+@pytest.mark.parametrize(("how", "advice"), [(signal.SIGABRT, "probably damaged"), (signal.SIGKILL, "memory")])
+def test_a_worker_that_dies_names_its_file(tokenize, tmp_path, monkeypatch, how, advice):
+    def die(*_):
+        signal.signal(signal.SIGABRT, signal.SIG_DFL)
+        os.kill(os.getpid(), how)
+
+    monkeypatch.setattr(columnar, "_read_parquet", die)
+    error = tokenize.error(write(tmp_path / "a.parquet", saved(pq.ParquetWriter)), "--kind", "text")
+    assert f"killed by {how.name} while it read {tmp_path}/a.parquet" in error
+    assert [word for word in ("probably damaged", "memory") if word in error] == [advice]
