@@ -1,8 +1,10 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
-from tests.support import files, finish, pack, receipts, spawn, wait_for, write
+from tests.support import COMMAND, files, finish, pack, receipts, spawn, start, wait_for, write
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -46,6 +48,19 @@ def test_the_same_bytes_as_a_local_run_though_a_node_is_lost(tokenize, tmp_path,
         spawn("pack", out, "-o", tmp_path / "there", *packing, "--executor", "ray", "--ray-address", cluster.address)
     )
     assert files(tmp_path / "there") == files(pack(local, tmp_path / "here", *packing))
+
+
+def test_under_uv_run_the_working_folder_is_not_uploaded(tokenize, tmp_path, corpus):
+    """Ray looks for an ancestor whose command line begins `uv run`. This one is a shell, running a file named `run`."""
+    write(tmp_path / "work/run", 'timeout 80 "$@"\nexit $?\n')
+    write(tmp_path / "work/corpus.jsonl", corpus.read_bytes())
+    arguments = tokenize.arguments("corpus.jsonl", "--executor", "ray", "--workers", 1)
+    with tempfile.TemporaryDirectory() as rays:  # short enough for a socket's path
+        settings = {"RAY_TMPDIR": rays}
+        uv = start(["uv", "run", *COMMAND, *arguments], env=settings, executable="/bin/sh", cwd=tmp_path / "work")
+        finish(uv)
+        assert list(Path(rays).rglob("raylet.out"))
+        assert not list(Path(rays).rglob("corpus.jsonl"))
 
 
 def test_a_cluster_of_its_own_finishes_a_local_run(tokenize, flags, local):

@@ -30,6 +30,8 @@ def _run(encoded: bytes) -> bytes | str:
 
 
 def require_ray() -> Any:
+    # Under `uv run`, Ray would send the working folder, corpus and all, to every node. It reads this on import.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     try:
         import ray
     except ImportError:
