@@ -187,7 +187,13 @@ def status(result: Result) -> list[str]:
         rate = short(result["tokens_per_second"])
         rows.append(("rate", f"{rate} tokens/s, {duration(result['seconds_left'])} left in this stage"))
     if result["slurm_jobs"]:
-        rows.append(("slurm", " ".join(result["slurm_jobs"][:_JOBS_SHOWN])))
+        where = f" on {result['slurm_cluster']}" if result["slurm_cluster"] else ""
+        rows.append(("slurm", " ".join(result["slurm_jobs"][:_JOBS_SHOWN]) + where))
+    for waiting in result["slurm_waiting"]:
+        jobs = " ".join(waiting["jobs"][:_JOBS_SHOWN])
+        rows.append(("waiting", f"{jobs}: {waiting['reason']}. {waiting['advice'] or ''}".rstrip()))
+    if result["slurm_error"]:
+        rows.append(("slurm", f"Its jobs are unknown, so the state is judged by files. {result['slurm_error']}"))
     for task in result["failed"]:
         rows.append(("failed", f"{task['task']}, {counted(task['attempts'], 'time')}; see {task['log']}"))
     if result["error"]:

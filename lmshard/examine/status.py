@@ -10,13 +10,12 @@ from lmshard.errors import LmshardError
 from lmshard.examine.overview import summarize
 from lmshard.format import layout
 from lmshard.format.manifest import read_manifest
-from lmshard.runner.executors.slurm import failed_tasks, live_jobs
+from lmshard.runner.executors.slurm_client import QueuedJob, Unreachable
+from lmshard.runner.executors.slurm_rounds import Rounds, failed_tasks, live_jobs
 from lmshard.runner.stages import StageStatus
-from lmshard.runner.task import RUNNING, Receipt, TaskProgress, receipts_folder, running
+from lmshard.runner.task import RUNNING, SIGN_OF_LIFE_SECONDS, Receipt, TaskProgress, receipts_folder, running
 from lmshard.runner.workspace import read_record
 from lmshard.storage import Location, locate
-
-_SIGN_OF_LIFE_SECONDS = 120
 
 
 def status(path: str) -> dict[str, Any]:
@@ -28,7 +27,10 @@ def status(path: str) -> dict[str, Any]:
         raise LmshardError(f"No lmshard run has begun in {out}. Name the folder that was given to -o.")
     folder = out / layout.WORK / record.run
     stage = StageStatus.read(folder)
-    jobs = live_jobs(folder)
+    try:
+        jobs, slurm_error = live_jobs(folder), None
+    except Unreachable as error:
+        jobs, slurm_error = None, str(error)
     # Where Slurm cannot be asked, a task that has reported lately shows that the run is alive.
     alive = out.is_locked() or bool(jobs) or (jobs is None and _reported_lately(folder / RUNNING))
     receipts = _receipts(receipts_folder(folder, stage.stage), stage.keys)
@@ -51,10 +53,24 @@ def status(path: str) -> dict[str, Any]:
         "failed": failed_tasks(folder, stage.stage, set(receipts)),
         "hosts": sorted({progress.host for progress in active.values()}),
         "slurm_jobs": [found.id for found in jobs or ()],
+        "slurm_cluster": Rounds.read(folder).cluster or None,
+        "slurm_waiting": _waiting(jobs or []),
+        "slurm_error": slurm_error,
         "tokens_per_second": tokens / seconds if alive else None,
         "seconds_left": (stage.weight - weight) * seconds / weight if alive and weight > 0 else None,
         "error": stage.error,
     }
+
+
+def _waiting(jobs: list[QueuedJob]) -> list[dict[str, Any]]:
+    """Why jobs wait, by reason."""
+    by_reason: dict[str, dict[str, Any]] = {}
+    for job in jobs:
+        by_design = not job.in_array and job.reason in ("Dependency", "BeginTime")  # a successor or a check-up
+        if job.state == "PENDING" and job.reason != "None" and not by_design:
+            blank: dict[str, Any] = {"reason": job.reason, "jobs": [], "advice": job.meaning.advice or None}
+            by_reason.setdefault(job.reason, blank)["jobs"].append(job.id)
+    return list(by_reason.values())
 
 
 def _receipts(folder: Location, keys: list[str]) -> dict[str, Receipt]:
@@ -67,4 +83,4 @@ def _receipts(folder: Location, keys: list[str]) -> dict[str, Receipt]:
 
 def _reported_lately(folder: Location) -> bool:
     reports = filter(None, ((folder / name).info() for name in folder.names()))
-    return any(time.time() - report.modified < _SIGN_OF_LIFE_SECONDS for report in reports)
+    return any(time.time() - report.modified < SIGN_OF_LIFE_SECONDS for report in reports)

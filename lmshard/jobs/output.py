@@ -13,6 +13,11 @@ from lmshard.jobs.request import Request, require_same, require_same_rules
 from lmshard.observer import Observer
 from lmshard.runner.executors.slurm import live_jobs
 from lmshard.runner.workspace import JobRecord, Workspace, read_record
+from lmshard.format.manifest import Manifest, read_manifest
+from lmshard.jobs.request import Request, require_same
+from lmshard.runner.executors.slurm_client import cancel_commands
+from lmshard.runner.executors.slurm_rounds import live_jobs
+from lmshard.runner.workspace import JobRecord, Workspace, forget_job, read_record
 from lmshard.storage import Location
 from lmshard.version import __version__
 
@@ -84,8 +89,8 @@ def _require_resumable(out: Location, record: JobRecord, request: Request) -> No
 
 def _refuse_live_jobs(out: Location, record: JobRecord) -> None:
     if jobs := live_jobs(out / layout.WORK / record.run):
-        ids = " ".join(sorted({job.array_id for job in jobs}))
+        scancel = "; ".join(" ".join(command) for command in cancel_commands(jobs))
         raise LmshardError(
             f"Slurm jobs of an earlier run are still running or queued for {out}. Follow them with `lmshard status`, "
-            f"or end them with `scancel {ids}`."
+            f"or end them with `{scancel}`."
         )

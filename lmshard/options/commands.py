@@ -43,6 +43,9 @@ class RunOptions(ReportOptions):
     slurm_mem: str | None = option(Text("SIZE"), None, "Memory of each job, as sbatch takes it.")
     slurm_cpus: int | None = option(Whole(1), None, "CPUs, and so workers, of each job.")
     slurm_concurrency: int | None = option(Whole(1), None, "Jobs running at once.")
+    slurm_array_size: int | None = option(
+        Whole(1), None, "Jobs in one array, running or queued.", otherwise="as many as the site allows"
+    )
     slurm_option: tuple[str, ...] = option(Texts("OPTION"), (), "More for sbatch: --slurm-option=--qos=low")
     detach: bool = option(Switch(), False, "Hand the whole run to Slurm, and return.")
     ray_address: str | None = option(

@@ -32,6 +32,7 @@ class _ShardingKeywords(TypedDict, total=False):
     slurm_mem: str | None
     slurm_cpus: int | None
     slurm_concurrency: int | None
+    slurm_array_size: int | None
     slurm_option: str | Iterable[str]
     ray_address: str | None
     overwrite: bool

@@ -33,7 +33,7 @@ def driving(
     """`handover` gives what the `successor` of a detached run needs. A failure is noted for `lmshard status`."""
     _note_error(workspace, None)
     default_workers = usable_cpus() if options.executor == "local" else _CLUSTER_WORKERS
-    with closing(_executor(workspace, options, handover, successor)) as executor:
+    with closing(_executor(workspace, options, observer, handover, successor)) as executor:
         try:
             yield Stages(workspace, executor, observer, options.workers or default_workers, successor)
         except Exception as error:
@@ -41,7 +41,9 @@ def driving(
             raise
 
 
-def _executor(workspace: Workspace, options: RunOptions, handover: Callable[[], bytes], successor: bool) -> Executor:
+def _executor(
+    workspace: Workspace, options: RunOptions, observer: Observer, handover: Callable[[], bytes], successor: bool
+) -> Executor:
     if options.executor == "local":
         return LocalExecutor(options.workers or usable_cpus())
     if options.executor == "ray":
@@ -51,7 +53,7 @@ def _executor(workspace: Workspace, options: RunOptions, handover: Callable[[], 
         file = workspace.folder / "handover.json"
         file.write(handover(), private=True)
         successor_command = [sys.executable, "-m", "lmshard", SUCCESSOR_COMMAND, str(file)]
-    return SlurmExecutor(workspace.folder, options, successor_command, fresh=not successor)
+    return SlurmExecutor(workspace.folder, options, successor_command, fresh=not successor, warn=observer.warn)
 
 
 def _note_error(workspace: Workspace, error: str | None) -> None:

@@ -15,8 +15,10 @@ from lmshard.runner.task import (
     Receipt,
     SharedInput,
     Task,
+    TaskProgress,
     free_inputs,
     receipts_folder,
+    report_seconds,
     run_task,
     running,
 )
@@ -95,14 +97,15 @@ class Stages:
         results = self._earlier_results(stage, tasks, result_type, retry)
         pending = [task for task in tasks if task.key not in results]
         here = {task.key for task, assignment in zip(tasks, assignments) if assignment.here}
-        tally = _Tally(folder, stage, tasks, pending, self.observer)
+        pace = report_seconds(self._most_at_once(len(pending)))
+        tally = _Tally(folder, stage, tasks, pending, self.observer, pace)
         failed = True
         try:
             if pending:
                 tally.begin()
                 if prepare and self.executor.shares_memory:
                     prepare()
-            with closing(self._completions(pending, here)) as completions:
+            with closing(self._completions(pending, here, pace)) as completions:
                 for task in tasks:
                     while task.key not in results:
                         if completion := next(completions):
@@ -117,6 +120,11 @@ class Stages:
             failed = False
         finally:
             self.observer.end(failed)
+
+    def _most_at_once(self, tasks: int) -> int:
+        if self.executor.shares_memory:
+            return min(tasks, self.workers)
+        return tasks  # a cluster may have room for all of them
 
     def _earlier_results(
         self, stage: str, tasks: list[Task], result_type: type[R], retry: Callable[[R], bool] | None
@@ -136,13 +144,14 @@ class Stages:
                 free_inputs(task)
         return results
 
-    def _completions(self, pending: list[Task], here: set[str]) -> Completions:
+    def _completions(self, pending: list[Task], here: set[str], pace: float) -> Completions:
         for task in pending:
             if task.key in here:
                 receipt = run_task(task, lambda progress: self.observer.advance(progress.weight, progress.tokens))
                 assert receipt is not None
                 yield task, receipt
-        if elsewhere := [task for task in pending if task.key not in here]:
+        elsewhere = [msgspec.structs.replace(task, report_seconds=pace) for task in pending if task.key not in here]
+        if elsewhere:
             yield from self.executor.run(elsewhere)
 
 
@@ -150,7 +159,7 @@ class _Tally:
     """How far a stage has got, for the observer and for `lmshard status`."""
 
     def __init__(
-        self, folder: Location, stage: str, tasks: list[Task], pending: list[Task], observer: Observer
+        self, folder: Location, stage: str, tasks: list[Task], pending: list[Task], observer: Observer, pace: float
     ) -> None:
         self._folder = folder
         self._stage = stage
@@ -161,6 +170,9 @@ class _Tally:
         self._weight_done = self._weight - sum(task.weight for task in pending)
         self._tokens = 0
         self._shown = 0.0
+        self._pace = pace  # the seconds between a task's reports
+        self._reports: dict[str, TaskProgress] = {}
+        self._reports_due = 0.0
 
     def begin(self) -> None:
         weight_left = self._weight - self._weight_done
@@ -178,7 +190,10 @@ class _Tally:
             self.show()
 
     def show(self) -> None:
-        under_way = [found for key, found in running(self._folder, self._stage).items() if key in self._pending]
+        if time.monotonic() >= self._reports_due:
+            self._reports = running(self._folder, self._stage)
+            self._reports_due = time.monotonic() + self._pace / 2
+        under_way = [found for key, found in self._reports.items() if key in self._pending]
         weight = self._weight_done + sum(progress.weight for progress in under_way)
         tokens = self._tokens + sum(progress.tokens for progress in under_way)
         self._observer.advance(weight, tokens)

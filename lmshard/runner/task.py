@@ -19,7 +19,9 @@ from lmshard.storage import Location, locate
 
 DONE, RUNNING, FAILED = "done", "running", "failed"
 IN_USE = "in-use"  # a file that goes with the work folder, by which a straggler learns that its job is over
-_REPORT_SECONDS = 0.5
+_SHORTEST_REPORT_SECONDS, _LONGEST_REPORT_SECONDS = 0.5, 30
+_REPORTS_A_SECOND = 32  # from all workers together: each is a create and a rename, perhaps on a shared file system
+SIGN_OF_LIFE_SECONDS = 4 * _LONGEST_REPORT_SECONDS  # a report that is younger shows that its task is alive
 
 
 class TaskProgress(Struct):
@@ -51,6 +53,7 @@ class Task(Struct, frozen=True, gc=False):
     weight: int  # in bytes, roughly
     frees: Sequence[SharedInput] = ()
     subject: str = ""  # the user's files that it reads, for a message if it dies
+    report_seconds: float = _SHORTEST_REPORT_SECONDS
 
     @property
     def name(self) -> str:
@@ -97,11 +100,16 @@ class Report:
         self.tokens = tokens
         if time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + _REPORT_SECONDS
+        self._due = time.monotonic() + self._task.report_seconds
         progress = TaskProgress(min(weight, self._task.weight), tokens, socket.gethostname())
         self._task.progress_file.write(msgspec.json.encode(progress), durable=False)
         if self._listener:
             self._listener(progress)
+
+
+def report_seconds(at_once: int) -> float:
+    """The time between one task's reports, when so many tasks may be running."""
+    return min(_LONGEST_REPORT_SECONDS, max(_SHORTEST_REPORT_SECONDS, at_once / _REPORTS_A_SECOND))
 
 
 def receipts_folder(folder: Location, stage: str) -> Location:

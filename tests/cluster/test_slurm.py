@@ -25,7 +25,10 @@ def queue(*options):
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster(isolated, require):
-    """One node of two CPUs, with no accounting, arrays of three at most, and a partition that allows one minute."""
+    """One node of two CPUs, with no accounting, arrays of three at most, and a partition that allows one minute.
+
+    It gives a path: the next job's prolog fails if a file is there.
+    """
     require(all(map(shutil.which, ["slurmctld", "slurmd", "munged"])), "Slurm is not installed")
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         home, host = Path(name), socket.gethostname().partition(".")[0]
@@ -34,7 +37,8 @@ def cluster(isolated, require):
             "ClusterName": "lmshard",
             "SlurmctldHost": f"{host}(127.0.0.1)",
             "SlurmUser": "root",
-            "AuthInfo": f"socket={home}/munge",
+            "AuthInfo": f"socket={home}/munge,cred_expire=5",  # for which a requeued job waits
+            "Prolog": write(home / "prolog", f"#!/bin/sh\n! /bin/rm {home}/fail\n"),
             "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
             **dict.fromkeys(["StateSaveLocation", "SlurmdSpoolDir"], home),
             **{f"{daemon}PidFile": home / f"{daemon}.pid" for daemon in ("Slurmctld", "Slurmd")},
@@ -48,6 +52,7 @@ def cluster(isolated, require):
             "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000",
         }
         partitions = "PartitionName=main Nodes=ALL Default=YES\nPartitionName=brief Nodes=ALL MaxTime=1\n"
+        (home / "prolog").chmod(0o755)
         write(home / "cgroup.conf", "CgroupPlugin=cgroup/v1\n")
         patch.setenv(
             "SLURM_CONF",
@@ -68,7 +73,7 @@ def cluster(isolated, require):
             wait_for((home / "munge").exists, 30)
             daemons += [subprocess.Popen([daemon, "-D"]) for daemon in ("slurmctld", "slurmd")]
             wait_for(lambda: "idle" in slurm_says("sinfo", "--noheader", "--format=%t"), 60)
-            yield
+            yield home / "fail"
         finally:
             if jobs := queue():
                 subprocess.run(["scancel", *jobs])
@@ -97,6 +102,23 @@ def test_a_killed_task_is_tried_again(tokenize, flags, local):
     assert run_json("status", tokenize.out)["state"] == "running"
     finish(process)
     assert files(tokenize.out) == files(local)
+
+
+@pytest.mark.parametrize("detach", [(), ("--detach",)], ids=["attached", "detached"])
+def test_a_failed_prolog_holds_an_element_and_drains_the_node(tokenize, corpus, cluster, detach):
+    cluster.touch()
+    process = spawn(*tokenize.arguments(corpus, *SLURM, *detach))
+    wait_for(lambda: slurm_says("sinfo", "--noheader", "--format=%t") == ["drain"])
+    wait_for(lambda: run_json("status", tokenize.out)["slurm_waiting"])
+    if detach:  # bring the check-up forward
+        finish(process)
+        checkup = max(int(job) for job in queue() if job.isdigit())
+        subprocess.run(["scontrol", "update", f"JobId={checkup}", "StartTime=now"], check=True)
+    subprocess.run(["scontrol", "update", "NodeName=ALL", "State=RESUME"], check=True)
+    if not detach:
+        assert "Releasing it" in finish(process)[1]
+    wait_for(lambda: not queue())
+    assert lmshard.open(tokenize.out).manifest["accounting"]["documents"] == 600
 
 
 def test_a_task_that_keeps_failing_is_named_with_its_log(tokenize, corpus):

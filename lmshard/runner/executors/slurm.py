@@ -5,25 +5,29 @@ no receipt goes into the next. Detached, a round is followed by a job that takes
 tasks are known only when the stage before it has ended.
 """
 
-import shutil
+import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import msgspec
-from msgspec import Struct
 
 from lmshard.errors import LmshardError
 from lmshard.options.commands import RunOptions
-from lmshard.runner.executors import slurm_client as slurm
+from lmshard.runner.executors.slurm_checkup import Checkup, cancel_checkups
+from lmshard.runner.executors.slurm_client import QueueFull, Slurm, Unreachable, on_cluster
+from lmshard.runner.executors.slurm_flags import clusters_asked_for, sbatch_flags
+from lmshard.runner.executors.slurm_rounds import Rounds, job_name, slurm_folder
+from lmshard.runner.executors.slurm_tending import Tender
 from lmshard.runner.task import FAILED, RUNNING, Completions, Task, receipts_folder
-from lmshard.storage import Location
+from lmshard.storage import Location, locate
 
 ATTEMPTS = 3
-_ROUNDS = "rounds.json"
 _ELEMENT_WEIGHT = 4 << 30  # a minute's work or so: an element pays for a queue slot and for loading the tokenizer
 _FEWEST_ELEMENTS = 4
 _LONGEST_POLL_SECONDS = 30
+_FULL_QUEUE_MINUTES = 15  # to wait for room for one element
 
 
 class Detached(Exception):
@@ -33,71 +37,66 @@ class Detached(Exception):
         self.jobs = jobs
 
 
-class _Rounds(Struct):
-    job: str = ""
-    elements: list[list[str]] = []
-    strikes: dict[str, list[str]] = {}  # the logs of the elements that ended at this task
-
-
-def job_name(folder: Location) -> str:
-    return f"lmshard-{folder.name}"
-
-
-def live_jobs(folder: Location) -> list[slurm.QueuedJob] | None:
-    """The Slurm jobs of the run in `folder`. None if it has used Slurm and this machine cannot ask."""
-    if not (folder / "slurm").is_folder():
-        return []
-    return slurm.live_jobs(job_name(folder)) if shutil.which("squeue") else None
-
-
-def failed_tasks(folder: Location, stage: str, done: set[str]) -> list[dict[str, str | int]]:
-    """Those of a stage that have failed on Slurm and are not done yet."""
-    try:
-        rounds = msgspec.json.decode((folder / "slurm" / _ROUNDS).read(), type=_Rounds)
-    except FileNotFoundError:
-        return []
-    return [
-        {"task": name, "attempts": len(logs), "log": logs[-1]}
-        for name, logs in rounds.strikes.items()
-        if name.rpartition(".")[0] == stage and name.rpartition(".")[2] not in done
-    ]
-
-
 class SlurmExecutor:
     shares_memory = False
 
-    def __init__(self, folder: Location, options: RunOptions, successor: Sequence[str] | None, fresh: bool) -> None:
-        """With a `successor` command, `run` detaches. A `fresh` run forgets the failures of earlier ones."""
+    def __init__(
+        self,
+        folder: Location,
+        options: RunOptions,
+        successor: Sequence[str] | None,
+        fresh: bool,
+        warn: Callable[[str], None],
+    ) -> None:
+        """With a `successor` command, `run` detaches. A `fresh` run forgets what earlier ones met with."""
         self._folder = folder
-        self._files = folder / "slurm"
-        self._name = job_name(folder)
-        self._flags = slurm.sbatch_flags(options)
+        self._files = slurm_folder(folder)
+        self._flags = sbatch_flags(options)
         self._cpus = options.slurm_cpus or 1
         self._concurrency = options.slurm_concurrency
         if options.workers and not self._concurrency:
             self._concurrency = max(1, options.workers // self._cpus)
+        self._array_size = options.slurm_array_size
         self._successor = successor
+        self._warn = warn
         self._files.make_folder()
-        self._state = self._files / _ROUNDS
-        self._rounds = _Rounds() if fresh else msgspec.json.decode(self._state.read(), type=_Rounds)
+        self._rounds = Rounds(cluster=clusters_asked_for(self._flags)) if fresh else Rounds.read(folder)
+        self._slurm = Slurm(job_name(folder), self._rounds.cluster, warn, untried=fresh)
+        self._tender = Tender(self._slurm, warn, releases={})
+        if not fresh:
+            with suppress(Unreachable):  # one that is left ends by itself
+                cancel_checkups(self._slurm)
 
     def run(self, tasks: Sequence[Task]) -> Completions:
         pending = {task.name: task for task in tasks}
         try:
             while pending:
                 self._judge_round(pending)
-                self._submit(list(pending.values()))
+                jobs = self._submit_when_there_is_room(list(pending.values()))
                 if self._successor:
-                    self._detach(self._successor)
+                    time.sleep(1)  # for the scheduler to give its reasons
+                    with suppress(Unreachable):
+                        self._tender.tend()
+                    raise Detached(jobs)
                 yield from self._watch(pending)
-        except Detached:
+        except (Detached, Unreachable):  # an outage says nothing against the jobs, whose work the next run keeps
             raise
         except BaseException:
-            slurm.cancel(self._name)
+            self._cancel()
             raise
 
     def close(self) -> None:
         """`run` leaves no job behind, unless it was to."""
+
+    def _cancel(self) -> None:
+        slurm = Slurm(self._slurm.name, self._slurm.cluster, self._warn, patience=0)  # Ctrl-C must not wait for long
+        try:
+            slurm.cancel_all()
+        except Unreachable:
+            if not self._rounds.job:  # nothing was submitted, perhaps for a cluster that does not exist
+                return
+            command = shlex.join([*on_cluster("scancel", slurm.cluster), f"--name={slurm.name}"])
+            self._warn(f"Slurm gives no answer, so the run's jobs may go on. End them with `{command}`.")
 
     def _judge_round(self, pending: dict[str, Task]) -> None:
         """Blame the task at which each element stopped. An element that only ran out of time stops further on."""
@@ -109,10 +108,7 @@ class SlurmExecutor:
                 logs.append(f"{self._files}/{rounds.job}_{element}.log")
                 if len(logs) >= ATTEMPTS:
                     self._save()
-                    raise LmshardError(
-                        f"Task {name} failed {ATTEMPTS} times on Slurm. Its log is {logs[-1]}. "
-                        "If it ran out of time or memory, raise --slurm-time or --slurm-mem; the same command resumes."
-                    )
+                    raise _keeps_failing(name, logs[-1])
         for name in (self._folder / RUNNING).names():
             (self._folder / RUNNING / name).remove()
 
@@ -121,36 +117,74 @@ class SlurmExecutor:
         if failures := (self._folder / FAILED).names():
             raise LmshardError((self._folder / FAILED / min(failures)).read().decode())
 
-    def _submit(self, tasks: list[Task]) -> None:
-        cpus = self._cpus
+    def _element_count(self, tasks: list[Task]) -> int:
         weight = sum(task.weight for task in tasks)
-        wanted = max(self._concurrency or _FEWEST_ELEMENTS, weight // (_ELEMENT_WEIGHT * cpus))
-        count = min(wanted, -(-len(tasks) // cpus), slurm.array_limit())
+        wanted = max(self._concurrency or _FEWEST_ELEMENTS, weight // (_ELEMENT_WEIGHT * self._cpus))
+        limits = [-(-len(tasks) // self._cpus), self._slurm.array_limit(), self._array_size, self._rounds.array_size]
+        return min(wanted, *filter(None, limits))
+
+    def _submit_when_there_is_room(self, tasks: list[Task]) -> list[str]:
+        count = self._element_count(tasks)
+        for minute in range(_FULL_QUEUE_MINUTES):
+            try:
+                return self._submit_what_fits(tasks, count)
+            except QueueFull as full:
+                if minute == 0:
+                    self._warn(
+                        f"Slurm's limit on queued jobs ({full.limit}) leaves no room. "
+                        f"Trying again for up to {_FULL_QUEUE_MINUTES} minutes."
+                    )
+                time.sleep(60)
+        return self._submit_what_fits(tasks, count)
+
+    def _submit_what_fits(self, tasks: list[Task], count: int) -> list[str]:
+        """sbatch does not say what the limit is, and the user's other jobs count towards it. So try smaller arrays."""
+        limit = None
+        while True:
+            try:
+                jobs = self._submit_round(tasks, count)
+                break
+            except QueueFull as full:
+                self._slurm.cancel_all()  # the array may have left no room for the jobs that follow it
+                if count == 1:
+                    raise
+                limit, count = full.limit, count * 3 // 4
+        if limit:
+            self._rounds.array_size = count
+            self._save()
+            self._warn(
+                f"Slurm limits the number of queued jobs ({limit}), so this run's arrays are cut to {count:,}. "
+                f"Pass --slurm-array-size {count} to begin there."
+            )
+        return jobs
+
+    def _submit_round(self, tasks: list[Task], count: int) -> list[str]:
+        """The ids of the array, and of the successor if there is one."""
         elements = [tasks[len(tasks) * n // count : len(tasks) * (n + 1) // count] for n in range(count)]
         for number, element in enumerate(elements):
             (self._files / f"{number}.tasks").write(msgspec.msgpack.encode(element), durable=False, private=True)
         array = f"--array=0-{count - 1}" + (f"%{self._concurrency}" if self._concurrency else "")
         command = [sys.executable, "-m", "lmshard.runner.executors.slurm_element", str(self._files)]
-        self._rounds.job = slurm.submit(self._name, [*self._flags, array], self._files, "%A_%a.log", command)
+        self._save()  # where to look for the array, should this process die before sbatch answers
+        job = self._slurm.submit([*self._flags, array], self._files, "%A_%a.log", command)
+        self._rounds.job = job
+        self._rounds.cluster = self._slurm.cluster
         self._rounds.elements = [[task.name for task in element] for element in elements]
         self._save()
+        if not self._successor:
+            return [job]
+        # Not afterok: that would wait for ever behind a failed element.
+        flags = [*self._flags, f"--dependency=afterany:{job}"]
+        following = self._slurm.submit(flags, self._files, "driver-%j.log", self._successor)
+        try:
+            Checkup(str(self._folder), job, self._flags).schedule(self._slurm)
+        except QueueFull:
+            if count > 1:  # an array that cannot shrink does without
+                raise
+        return [job, following]
 
     def _save(self) -> None:
-        self._state.write(msgspec.json.encode(self._rounds))
-
-    def _detach(self, successor: Sequence[str]) -> None:
-        # Not afterok: that would wait for ever behind a failed element.
-        flags = [*self._flags, f"--dependency=afterany:{self._rounds.job}"]
-        following = slurm.submit(self._name, flags, self._files, "driver-%j.log", successor)
-        time.sleep(1)  # for the scheduler to give its reasons
-        self._live()
-        raise Detached([self._rounds.job, following])
-
-    def _live(self) -> bool:
-        jobs = slurm.live_jobs(self._name)
-        if stuck := next((job for job in jobs if job.stuck), None):
-            raise LmshardError(f"Slurm will never start job {stuck.id} ({stuck.reason}). Check the --slurm options.")
-        return bool(jobs)
+        self._rounds.write(self._folder)
 
     def _watch(self, pending: dict[str, Task]) -> Completions:
         began, asked, live = time.monotonic(), 0.0, True
@@ -160,10 +194,22 @@ class SlurmExecutor:
             pause = min(_LONGEST_POLL_SECONDS, 0.25 + (time.monotonic() - began) / 30)
             time.sleep(min(pause, 2))
             if time.monotonic() - asked >= pause or not pending:
-                asked, live = time.monotonic(), self._live()
+                asked, live = time.monotonic(), bool(self._tender.tend())
             for key in receipts_folder(self._folder, first.stage).names():
                 if (task := pending.get(f"{first.stage}.{key}")) and (receipt := task.receipt()):
                     del pending[task.name]
                     yield task, receipt
             self._raise_failure()
             yield None
+
+
+def _keeps_failing(task: str, log: str) -> LmshardError:
+    if not locate(log).exists():
+        return LmshardError(
+            f"Task {task} failed {ATTEMPTS} times on Slurm, and its last job left no log at {log}. Check that the "
+            "nodes can start jobs (`sinfo -R`) and can write there; the same command resumes."
+        )
+    return LmshardError(
+        f"Task {task} failed {ATTEMPTS} times on Slurm. Its log is {log}. "
+        "If it ran out of time or memory, raise --slurm-time or --slurm-mem; the same command resumes."
+    )

@@ -6,25 +6,49 @@ import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from lmshard.errors import LmshardError
-from lmshard.options.commands import RunOptions
+from lmshard.runner.executors.slurm_reasons import Meaning, meaning_of
 from lmshard.storage import Location
 
-_QUERY_ATTEMPTS = 5
-# Reasons for which a pending job never starts unless someone steps in.
-_STUCK = re.compile(
-    r"DependencyNeverSatisfied|Partition(TimeLimit|NodeLimit|Config|Inactive)|BadConstraints|Invalid(Account|QOS)"
-    r"|(QOS|Assoc)M(ax|in)\w*Per(Job|Node)\w*|AccountNotAllowed|QOSNotAllowed|MaxMemPerLimit|requeued.held|JobHoldMaxRequeue"
+_OUTAGE_SECONDS = 900  # a failover takes 120 by default, and a restart with a long queue takes longer
+_LONGEST_PAUSE_SECONDS = 30
+_CANCEL_SECONDS = 30
+_USUAL_ARRAY_LIMIT = 1000
+_OUTAGE = re.compile(
+    r"Unable to contact slurm|timed out|standby mode|Zero Bytes|Connection (refused|reset)|Communication \w+ failure"
+    r"|Unexpected (message|missing socket)|temporarily|problem talking to the database",
+    re.IGNORECASE,
 )
+_SUBMIT_LIMIT = re.compile(r"\w*(Max|Grp)SubmitJob\w*")
+# These describe the job that this process is, or would narrow what a command acts on.
+_NOT_HANDED_ON = ("SLURM_", "SQUEUE_", "SCANCEL_")
+_HANDED_ON = ("SLURM_CONF", "SLURM_JWT")
+
+
+class Unreachable(LmshardError):
+    """The controller gives no answer, so nothing is known of the jobs."""
+
+
+class QueueFull(LmshardError):
+    """sbatch has refused for a limit on the number of queued jobs."""
+
+    def __init__(self, limit: str) -> None:
+        super().__init__(
+            f"Slurm's limit on queued jobs ({limit}) leaves no room for this run, which needs one job, or three with "
+            "--detach. Run the same command again when some of your other jobs have ended."
+        )
+        self.limit = limit
 
 
 class QueuedJob(NamedTuple):
     id: str
     state: str
     reason: str
+    cluster: str = ""
 
     @property
     def array_id(self) -> str:
@@ -32,20 +56,17 @@ class QueuedJob(NamedTuple):
         return self.id.partition("_")[0]
 
     @property
-    def stuck(self) -> bool:
-        return self.state == "PENDING" and _STUCK.search(self.reason) is not None
+    def in_array(self) -> bool:
+        return "_" in self.id
 
+    @property
+    def meaning(self) -> Meaning:
+        return meaning_of(self.reason if self.state == "PENDING" else "")
 
-def sbatch_flags(options: RunOptions) -> list[str]:
-    named = {
-        "partition": options.slurm_partition,
-        "account": options.slurm_account,
-        "time": options.slurm_time,
-        "mem": options.slurm_mem,
-        "cpus-per-task": options.slurm_cpus,
-    }
-    flags = [f"--{name}={value}" for name, value in named.items() if value is not None]
-    return flags + [word for option in options.slurm_option for word in shlex.split(option)]
+    @property
+    def is_this_process(self) -> bool:
+        on_this_cluster = not self.cluster or self.cluster == os.environ.get("SLURM_CLUSTER_NAME")
+        return on_this_cluster and self.id == os.environ.get("SLURM_JOB_ID")
 
 
 def require_slurm() -> None:
@@ -53,47 +74,158 @@ def require_slurm() -> None:
         raise LmshardError("--executor slurm needs sbatch, which is not on the PATH. Run this on a login node.")
 
 
-def _run(command: Sequence[str], script: str = "", attempts: int = 1) -> str:
-    # Inside a job, these describe that job, and would be handed on to the next.
-    environment = {
-        k: v
-        for k, v in os.environ.items()
-        if not k.startswith(("SLURM_", "SQUEUE_")) or k.startswith(("SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS"))
-    }
-    for attempt in range(attempts):
-        time.sleep(2 * attempt)
-        done = subprocess.run(command, input=script, capture_output=True, text=True, env=environment)
-        if done.returncode == 0:
-            return done.stdout
-    raise LmshardError(
-        f"{command[0]} failed: {' '.join(done.stderr.split()).rstrip('.')}. Check the --slurm options and the cluster."
-    )
+def on_cluster(program: str, cluster: str) -> list[str]:
+    return [program, f"--clusters={cluster}"] if cluster else [program]
 
 
-def submit(name: str, flags: Sequence[str], logs: Location, log_name: str, command: Sequence[str]) -> str:
-    output = f"{str(logs).replace('%', '%%')}/{log_name}"
-    script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
-    answer = _run(["sbatch", *flags, "--parsable", f"--job-name={name}", f"--output={output}"], script)
-    return answer.split()[-1].partition(";")[0]
+class Slurm:
+    """The jobs of one name. Commands are tried again through an outage of up to `patience` seconds."""
 
+    def __init__(
+        self,
+        name: str,
+        cluster: str,
+        warn: Callable[[str], None],
+        patience: float = _OUTAGE_SECONDS,
+        untried: bool = False,
+    ) -> None:
+        """While the options are `untried`, a query may fail for a wrong one. Later, any such failure is an outage."""
+        self.name = name
+        self.cluster = cluster  # as --clusters takes it; after a submission, the one that sbatch chose
+        self._patience = patience
+        self._untried = untried
+        self._warn = warn
 
-def live_jobs(name: str) -> list[QueuedJob]:
-    """Those of a run, but for the one that this process is."""
-    lines = _run(["squeue", "--noheader", "--all", f"--name={name}", "--format=%i|%T|%r"], attempts=_QUERY_ATTEMPTS)
-    jobs = [QueuedJob(*line.strip().split("|", 2)) for line in lines.splitlines() if line.count("|") >= 2]
-    return [job for job in jobs if job.id != os.environ.get("SLURM_JOB_ID")]
+    def submit(self, flags: Sequence[str], logs: Location, log_name: str, command: Sequence[str]) -> str:
+        """The new job's id."""
+        output = f"{str(logs).replace('%', '%%')}/{log_name}"
+        script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
+        sbatch, *where = on_cluster("sbatch", self.cluster)  # after the user's flags, since the last one counts
+        arguments = [sbatch, *flags, *where, "--parsable", f"--job-name={self.name}", f"--output={output}"]
+        earlier = self._submitted(self._outage())
+        outage = self._outage()
+        while True:
+            try:
+                job, _, cluster = _run(arguments, script).split()[-1].partition(";")
+                break
+            except Unreachable as error:
+                outage.wait(error)
+            # sbatch may have lost only the answer, and the controller has the job.
+            if taken := self._submitted(outage) - earlier:
+                job, cluster = min(taken)
+                break
+        if outage.began is not None:  # an attempt that was given up may have arrived late
+            for twin, its_cluster in self._submitted(outage) - earlier:
+                if twin != job:
+                    _try([*on_cluster("scancel", its_cluster), twin])
+        self.cluster = cluster or self.cluster
+        self._untried = False
+        return job
 
+    def live_jobs(self, each_element: bool = False) -> list[QueuedJob]:
+        """But for the one that this process is. Unless `each_element`, waiting elements share an entry."""
+        jobs = self._queue(["--array"] if each_element else [], self._outage())
+        return [job for job in jobs if not job.is_this_process]
 
-def cancel(name: str, seconds: float = 30) -> None:
-    """Cancel a run's jobs, and give them time to leave the queue."""
-    deadline = time.monotonic() + seconds
-    if ids := sorted({job.array_id for job in live_jobs(name)}):
-        subprocess.run(["scancel", *ids], capture_output=True)
-        while live_jobs(name) and time.monotonic() < deadline:
+    def release(self, job: QueuedJob) -> None:
+        _try([*on_cluster("scontrol", job.cluster), "release", job.id])
+
+    def cancel(self, job: QueuedJob) -> None:
+        _try([*on_cluster("scancel", job.cluster), job.id])
+
+    def cancel_all(self) -> None:
+        """And give the jobs time to leave the queue."""
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        for command in cancel_commands(self.live_jobs()):
+            _try(command)
+        while self.live_jobs() and time.monotonic() < deadline:
             time.sleep(0.25)
 
+    def array_limit(self) -> int:
+        limits = []
+        for cluster in self.cluster.split(","):
+            if cluster != "all":  # scontrol asks one cluster at a time
+                config = self._ask([*on_cluster("scontrol", cluster), "show", "config"], self._outage())
+                limits += re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)
+        return max(1, min(map(int, limits), default=_USUAL_ARRAY_LIMIT))
 
-def array_limit() -> int:
-    config = _run(["scontrol", "show", "config"], attempts=_QUERY_ATTEMPTS)
-    limits = re.findall(r"(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config)
-    return max(1, min(map(int, limits), default=1000))
+    def _outage(self) -> "_Outage":
+        return _Outage(self._patience, self._warn)
+
+    def _submitted(self, outage: "_Outage") -> set[tuple[str, str]]:
+        """The id and cluster of each job, also of those that have ended in the last minutes."""
+        return {(job.array_id, job.cluster) for job in self._queue(["--states=all"], outage)}
+
+    def _queue(self, flags: Sequence[str], outage: "_Outage") -> list[QueuedJob]:
+        # With the header, because only then does squeue say which cluster each job is on.
+        command = [*on_cluster("squeue", self.cluster), "--all", f"--name={self.name}", "--format=%i|%T|%r", *flags]
+        return list(_parse_queue(self._ask(command, outage), self.cluster))
+
+    def _ask(self, command: Sequence[str], outage: "_Outage") -> str:
+        while True:
+            try:
+                return _run(command)
+            except LmshardError as error:
+                if self._untried and not isinstance(error, Unreachable):
+                    raise
+                outage.wait(error)
+
+
+def cancel_commands(jobs: Sequence[QueuedJob]) -> list[list[str]]:
+    commands = []
+    for cluster in sorted({job.cluster for job in jobs}):
+        ids = sorted({job.array_id for job in jobs if job.cluster == cluster})
+        commands.append([*on_cluster("scancel", cluster), *ids])
+    return commands
+
+
+class _Outage:
+    def __init__(self, patience: float, warn: Callable[[str], None]) -> None:
+        self.began: float | None = None
+        self._patience = patience
+        self._warn = warn
+        self._pause = 1
+
+    def wait(self, error: LmshardError) -> None:
+        """Until the next attempt is due."""
+        if self.began is None:
+            self.began = time.monotonic()
+            if self._patience:
+                self._warn(f"Slurm gives no answer. Trying again for up to {self._patience / 60:.0f} minutes. {error}")
+        if time.monotonic() - self.began >= self._patience:
+            raise Unreachable(f"Slurm gives no answer. {error} Then run the same command again.")
+        time.sleep(self._pause)
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _parse_queue(text: str, cluster: str) -> Iterator[QueuedJob]:
+    for line in map(str.strip, text.splitlines()):
+        if line.startswith("CLUSTER:"):
+            cluster = line.removeprefix("CLUSTER:").strip()
+        elif line[:1].isdigit() and line.count("|") >= 2:
+            job, state, reason = line.split("|", 2)
+            yield QueuedJob(job, state, reason, cluster)
+
+
+def _try(command: Sequence[str]) -> None:
+    """For a command whose effect the next look at the queue will show."""
+    with suppress(LmshardError):
+        _run(command)
+
+
+def _run(command: Sequence[str], script: str = "") -> str:
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_HANDED_ON) or not name.startswith(_NOT_HANDED_ON)
+    }
+    done = subprocess.run(command, input=script, capture_output=True, text=True, errors="replace", env=environment)
+    if done.returncode == 0:
+        return done.stdout
+    said = " ".join((done.stderr or done.stdout).split()).rstrip(".")
+    if limit := _SUBMIT_LIMIT.search(said):
+        raise QueueFull(limit[0])
+    if _OUTAGE.search(said):
+        raise Unreachable(f"{command[0]} failed: {said}. Check the controller with `scontrol ping`.")
+    advice = meaning_of(said).advice or "Check the --slurm options and the cluster."
+    raise LmshardError(f"{command[0]} failed: {said}. {advice}")
