@@ -10,8 +10,8 @@ from lmshard.errors import LmshardError
 from lmshard.examine.overview import summarize
 from lmshard.format import layout
 from lmshard.format.manifest import read_manifest
-from lmshard.runner.executors.slurm_client import QueuedJob, Unreachable
-from lmshard.runner.executors.slurm_rounds import Rounds, failed_tasks, live_jobs
+from lmshard.runner.executors.slurm.client import NoAnswer, QueuedJob
+from lmshard.runner.executors.slurm.rounds import Rounds, failed_tasks, live_jobs
 from lmshard.runner.stages import StageStatus
 from lmshard.runner.task import RUNNING, SIGN_OF_LIFE_SECONDS, Receipt, TaskProgress, receipts_folder, running
 from lmshard.runner.workspace import read_record
@@ -29,7 +29,7 @@ def status(path: str) -> dict[str, Any]:
     stage = StageStatus.read(folder)
     try:
         jobs, slurm_error = live_jobs(folder), None
-    except Unreachable as error:
+    except NoAnswer as error:
         jobs, slurm_error = None, str(error)
     # Where Slurm cannot be asked, a task that has reported lately shows that the run is alive.
     alive = out.is_locked() or bool(jobs) or (jobs is None and _reported_lately(folder / RUNNING))

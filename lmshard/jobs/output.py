@@ -11,13 +11,9 @@ from lmshard.format.manifest import Manifest, read_manifest, read_stored_manifes
 from lmshard.jobs.ownership import OwnedFiles, remove_work
 from lmshard.jobs.request import Request, require_same, require_same_rules
 from lmshard.observer import Observer
-from lmshard.runner.executors.slurm import live_jobs
+from lmshard.runner.executors.slurm.client import cancel_commands
+from lmshard.runner.executors.slurm.rounds import live_jobs
 from lmshard.runner.workspace import JobRecord, Workspace, read_record
-from lmshard.format.manifest import Manifest, read_manifest
-from lmshard.jobs.request import Request, require_same
-from lmshard.runner.executors.slurm_client import cancel_commands
-from lmshard.runner.executors.slurm_rounds import live_jobs
-from lmshard.runner.workspace import JobRecord, Workspace, forget_job, read_record
 from lmshard.storage import Location
 from lmshard.version import __version__
 

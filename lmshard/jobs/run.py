@@ -12,7 +12,7 @@ from lmshard.jobs.request import Request
 from lmshard.observer import Observer
 from lmshard.options.commands import RunOptions
 from lmshard.runner.driver import driving
-from lmshard.runner.executors.slurm import Detached
+from lmshard.runner.executors.slurm.arrays import Detached
 from lmshard.runner.stages import Stages
 from lmshard.runner.workspace import Workspace
 

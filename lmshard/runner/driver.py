@@ -9,8 +9,8 @@ from lmshard.options.commands import SUCCESSOR_COMMAND, RunOptions
 from lmshard.runner.executors.cpus import usable_cpus
 from lmshard.runner.executors.local import LocalExecutor
 from lmshard.runner.executors.ray import RayExecutor, require_ray
-from lmshard.runner.executors.slurm import SlurmExecutor
-from lmshard.runner.executors.slurm_client import require_slurm
+from lmshard.runner.executors.slurm.arrays import SlurmExecutor
+from lmshard.runner.executors.slurm.client import require_slurm
 from lmshard.runner.stages import Stages, StageStatus
 from lmshard.runner.task import Executor
 from lmshard.runner.workspace import Workspace

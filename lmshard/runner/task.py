@@ -60,6 +60,10 @@ class Task(Struct, frozen=True, gc=False):
         return f"{self.stage}.{self.key}"
 
     @property
+    def description(self) -> str:
+        return f"{self.name} (reading {self.subject})" if self.subject else self.name
+
+    @property
     def receipt_file(self) -> Location:
         return receipts_folder(locate(self.folder), self.stage) / self.key
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import msgspec
 
-from lmshard.runner.executors.slurm_checkup import Checkup
+from lmshard.runner.executors.slurm.checkup import Checkup
 from lmshard.runner.task import Task, run_task
 from tests.support import run
 
@@ -97,7 +97,7 @@ class Site(Clock):
             for job in self.live():
                 if job.element is None and self._may_start(job):
                     with self._running(job):
-                        if job.command[2].endswith("slurm_checkup"):
+                        if job.command[2].endswith("slurm.checkup"):
                             msgspec.json.decode(job.command[3], type=Checkup).run()
                         else:
                             run(*job.command[3:])

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from lmshard.jobs.tokenize import encode_corpus
-from lmshard.runner.executors import slurm, slurm_checkup, slurm_client
-from lmshard.runner.executors.slurm_reasons import meaning_of
+from lmshard.runner.executors.slurm import arrays, checkup, client
+from lmshard.runner.executors.slurm.reasons import meaning_of
 from tests.runner.standin import DOWN, HELD, POLICY, TIMED_OUT, Site
 from tests.support import Tokenize, files, run, run_json, write, write_jsonl
 
@@ -30,9 +30,9 @@ def site(tmp_path, monkeypatch):
     for name in ("sbatch", "squeue"):
         write(tmp_path / "bin" / name, "").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    monkeypatch.setattr(slurm_client, "subprocess", SimpleNamespace(run=site.run))
+    monkeypatch.setattr(client, "subprocess", SimpleNamespace(run=site.run))
     monkeypatch.setattr(encode_corpus, "unit_size", lambda *_: 2000)
-    for module in (slurm, slurm_checkup, slurm_client):
+    for module in (arrays, checkup, client):
         monkeypatch.setattr(module, "time", site)
     return site
 

@@ -96,8 +96,8 @@ class RayExecutor:
         except self._ray.exceptions.RayError as error:
             cause = brief(getattr(error, "cause", None) or error)
             raise LmshardError(
-                f"Task {task.name} failed on Ray ({cause}). Check that every node has this lmshard and enough memory, "
-                "then run the same command again to resume."
+                f"Task {task.description} failed on Ray ({cause}). Check that every node has this lmshard and "
+                "enough memory, then run the same command again to resume."
             ) from None
         if isinstance(outcome, str):
             raise LmshardError(outcome)

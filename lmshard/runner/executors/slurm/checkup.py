@@ -11,9 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from lmshard.errors import LmshardError
-from lmshard.runner.executors.slurm_client import QueueFull, Slurm
-from lmshard.runner.executors.slurm_rounds import Rounds, job_name, slurm_folder
-from lmshard.runner.executors.slurm_tending import Tender
+from lmshard.runner.executors.slurm.client import QueueFull, Slurm
+from lmshard.runner.executors.slurm.rounds import Rounds, job_name, slurm_folder
+from lmshard.runner.executors.slurm.tending import Tender
 from lmshard.storage import locate
 
 _EVERY_SECONDS = 600
@@ -27,7 +27,7 @@ class Checkup(Struct):
     releases: dict[str, int] = {}
 
     def schedule(self, slurm: Slurm) -> None:
-        command = [sys.executable, "-m", "lmshard.runner.executors.slurm_checkup", msgspec.json.encode(self).decode()]
+        command = [sys.executable, "-m", "lmshard.runner.executors.slurm.checkup", msgspec.json.encode(self).decode()]
         flags = [*self.flags, f"--begin=now+{_EVERY_SECONDS}"]
         slurm.submit(flags, slurm_folder(locate(self.folder)), "checkup-%j.log", command)
 

@@ -5,7 +5,7 @@ import shutil
 import msgspec
 from msgspec import Struct
 
-from lmshard.runner.executors.slurm_client import QueuedJob, Slurm
+from lmshard.runner.executors.slurm.client import QueuedJob, Slurm
 from lmshard.storage import Location
 
 _ROUNDS = "rounds.json"

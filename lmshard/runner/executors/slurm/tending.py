@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from lmshard.errors import LmshardError
-from lmshard.runner.executors.slurm_client import QueuedJob, Slurm
+from lmshard.runner.executors.slurm.client import QueuedJob, Slurm
 
 RELEASES = 2  # of one job
 

@@ -15,11 +15,11 @@ import msgspec
 
 from lmshard.errors import LmshardError
 from lmshard.options.commands import RunOptions
-from lmshard.runner.executors.slurm_checkup import Checkup, cancel_checkups
-from lmshard.runner.executors.slurm_client import QueueFull, Slurm, Unreachable, on_cluster
-from lmshard.runner.executors.slurm_flags import clusters_asked_for, sbatch_flags
-from lmshard.runner.executors.slurm_rounds import Rounds, job_name, slurm_folder
-from lmshard.runner.executors.slurm_tending import Tender
+from lmshard.runner.executors.slurm.checkup import Checkup, cancel_checkups
+from lmshard.runner.executors.slurm.client import NoAnswer, QueueFull, Slurm, on_cluster
+from lmshard.runner.executors.slurm.rounds import Rounds, job_name, slurm_folder
+from lmshard.runner.executors.slurm.sbatch import clusters_asked_for, sbatch_flags
+from lmshard.runner.executors.slurm.tending import Tender
 from lmshard.runner.task import FAILED, RUNNING, Completions, Task, receipts_folder
 from lmshard.storage import Location, locate
 
@@ -64,7 +64,7 @@ class SlurmExecutor:
         self._slurm = Slurm(job_name(folder), self._rounds.cluster, warn, untried=fresh)
         self._tender = Tender(self._slurm, warn, releases={})
         if not fresh:
-            with suppress(Unreachable):  # one that is left ends by itself
+            with suppress(NoAnswer):  # one that is left ends by itself
                 cancel_checkups(self._slurm)
 
     def run(self, tasks: Sequence[Task]) -> Completions:
@@ -75,11 +75,11 @@ class SlurmExecutor:
                 jobs = self._submit_when_there_is_room(list(pending.values()))
                 if self._successor:
                     time.sleep(1)  # for the scheduler to give its reasons
-                    with suppress(Unreachable):
+                    with suppress(NoAnswer):
                         self._tender.tend()
                     raise Detached(jobs)
                 yield from self._watch(pending)
-        except (Detached, Unreachable):  # an outage says nothing against the jobs, whose work the next run keeps
+        except (Detached, NoAnswer):  # an outage says nothing against the jobs, whose work the next run keeps
             raise
         except BaseException:
             self._cancel()
@@ -92,7 +92,7 @@ class SlurmExecutor:
         slurm = Slurm(self._slurm.name, self._slurm.cluster, self._warn, patience=0)  # Ctrl-C must not wait for long
         try:
             slurm.cancel_all()
-        except Unreachable:
+        except NoAnswer:
             if not self._rounds.job:  # nothing was submitted, perhaps for a cluster that does not exist
                 return
             command = shlex.join([*on_cluster("scancel", slurm.cluster), f"--name={slurm.name}"])
@@ -108,7 +108,7 @@ class SlurmExecutor:
                 logs.append(f"{self._files}/{rounds.job}_{element}.log")
                 if len(logs) >= ATTEMPTS:
                     self._save()
-                    raise _keeps_failing(name, logs[-1])
+                    raise _keeps_failing(pending[name].description, logs[-1])
         for name in (self._folder / RUNNING).names():
             (self._folder / RUNNING / name).remove()
 
@@ -164,7 +164,7 @@ class SlurmExecutor:
         for number, element in enumerate(elements):
             (self._files / f"{number}.tasks").write(msgspec.msgpack.encode(element), durable=False, private=True)
         array = f"--array=0-{count - 1}" + (f"%{self._concurrency}" if self._concurrency else "")
-        command = [sys.executable, "-m", "lmshard.runner.executors.slurm_element", str(self._files)]
+        command = [sys.executable, "-m", "lmshard.runner.executors.slurm.element", str(self._files)]
         self._save()  # where to look for the array, should this process die before sbatch answers
         job = self._slurm.submit([*self._flags, array], self._files, "%A_%a.log", command)
         self._rounds.job = job

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lmshard.errors import LmshardError
-from lmshard.runner.executors.slurm_reasons import Meaning, meaning_of
+from lmshard.runner.executors.slurm.reasons import Meaning, meaning_of
 from lmshard.storage import Location
 
 _OUTAGE_SECONDS = 900  # a failover takes 120 by default, and a restart with a long queue takes longer
@@ -29,7 +29,7 @@ _NOT_HANDED_ON = ("SLURM_", "SQUEUE_", "SCANCEL_")
 _HANDED_ON = ("SLURM_CONF", "SLURM_JWT")
 
 
-class Unreachable(LmshardError):
+class NoAnswer(LmshardError):
     """The controller gives no answer, so nothing is known of the jobs."""
 
 
@@ -108,7 +108,7 @@ class Slurm:
             try:
                 job, _, cluster = _run(arguments, script).split()[-1].partition(";")
                 break
-            except Unreachable as error:
+            except NoAnswer as error:
                 outage.wait(error)
             # sbatch may have lost only the answer, and the controller has the job.
             if taken := self._submitted(outage) - earlier:
@@ -166,7 +166,7 @@ class Slurm:
             try:
                 return _run(command)
             except LmshardError as error:
-                if self._untried and not isinstance(error, Unreachable):
+                if self._untried and not isinstance(error, NoAnswer):
                     raise
                 outage.wait(error)
 
@@ -193,7 +193,7 @@ class _Outage:
             if self._patience:
                 self._warn(f"Slurm gives no answer. Trying again for up to {self._patience / 60:.0f} minutes. {error}")
         if time.monotonic() - self.began >= self._patience:
-            raise Unreachable(f"Slurm gives no answer. {error} Then run the same command again.")
+            raise NoAnswer(f"Slurm gives no answer. {error} Then run the same command again.")
         time.sleep(self._pause)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
 
@@ -226,6 +226,6 @@ def _run(command: Sequence[str], script: str = "") -> str:
     if limit := _SUBMIT_LIMIT.search(said):
         raise QueueFull(limit[0])
     if _OUTAGE.search(said):
-        raise Unreachable(f"{command[0]} failed: {said}. Check the controller with `scontrol ping`.")
+        raise NoAnswer(f"{command[0]} failed: {said}. Check the controller with `scontrol ping`.")
     advice = meaning_of(said).advice or "Check the --slurm options and the cluster."
     raise LmshardError(f"{command[0]} failed: {said}. {advice}")
