@@ -26,7 +26,11 @@ class ShardEntry(TypedDict):
     checksums: dict[str, str]  # by folder
 
 
-class InputEntry(TypedDict):
+class _UrlEntry(TypedDict, total=False):
+    query: str  # a digest of the parameters that select the file
+
+
+class InputEntry(_UrlEntry):
     name: str
     size: int | None
     version: str

@@ -8,6 +8,7 @@ from lmshard.format.added_tokens import DIFFERENT_RULES
 from lmshard.format.manifest import InputEntry
 from lmshard.format.recipe import Difference, Recipe
 from lmshard.options.declare import flag_of
+from lmshard.sources.identity import respelled
 from lmshard.storage import Location
 
 _REMEDY = "Choose another -o, or pass --overwrite to replace it"
@@ -38,6 +39,7 @@ def require_same(out: Location, recipe: Mapping[str, Any], inputs: list[InputEnt
         raise LmshardError(f"{out} was made with other options: {_option_changes(differences)}. {_REMEDY}.")
     if not request.repeatable:
         raise LmshardError(f"{out} is in use, and a run on standard input or a pipe cannot resume. {_REMEDY}.")
+    inputs = respelled(inputs, request.inputs)
     if inputs != request.inputs:
         raise LmshardError(f"{out} was made from other inputs: {_input_changes(inputs, request.inputs)}. {_REMEDY}.")
 
@@ -56,9 +58,13 @@ def _option_changes(differences: list[Difference]) -> str:
     )
 
 
+def _label(entry: InputEntry) -> str:
+    return f"{entry['name']} (query {entry['query']})" if entry.get("query") else entry["name"]
+
+
 def _input_changes(before: list[InputEntry], now: list[InputEntry]) -> str:
-    old = {entry["name"]: entry for entry in before}
-    new = {entry["name"]: entry for entry in now}
+    old = {_label(entry): entry for entry in before}
+    new = {_label(entry): entry for entry in now}
     changes = [f"{name} is new" for name in new if name not in old]
     changes += [f"{name} is no longer among them" for name in old if name not in new]
     changed = [name for name in new if name in old and new[name] != old[name]]

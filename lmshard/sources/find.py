@@ -5,16 +5,18 @@ import json
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.sources import decoding, names, remote, sniff
+from lmshard.sources import decoding, hub, identity, names, remote, sniff, stores
 from lmshard.sources.batches import BrokenFile
 from lmshard.sources.inputs import Input
 from lmshard.sources.raw import Raw, local_version
@@ -35,11 +37,14 @@ class Finder:
     revision: str | None = None
     download: bool = False
     any_extension: bool = False
+    _commits: dict[str, str] = field(default_factory=dict)  # so that all hf:// URLs of one branch get one commit
 
     def find(self, arguments: Sequence[str]) -> list[Input]:
         """Inputs in the order given, and sorted by path within a folder or glob."""
         arguments = [line for argument in arguments for line in _expand_list(argument)]
-        urls = list(dict.fromkeys(filter(_is_web_url, arguments)))
+        for argument in arguments:
+            _require_no_malformed_url(argument)
+        urls = list(dict.fromkeys(filter(names.is_web_url, arguments)))
         pool = ThreadPoolExecutor(_LOOKUPS)
         try:
             described = dict(zip(urls, pool.map(remote.describe, urls)))
@@ -69,18 +74,16 @@ class Finder:
 
     def _find(self, text: str) -> list[Input]:
         if text == "-":
-            return [Input("-", None, "", seekable=False, pipe=True)]
-        if text.startswith("file://"):
+            return [_standard_input()]
+        if text.lower().startswith("file://"):
             text = unquote(urlsplit(text).path)
         if names.is_url(text):
             return self._remote(text)
         if self.is_hub_name(text):
-            from lmshard.sources.hub import find_on_hub
-
-            return find_on_hub(text, self.subset, self.split or "train", self.revision, self.download)
+            return hub.find_on_hub(text, self.subset, self.split or "train", self.revision, self.download)
         path = text if os.path.lexists(text) else os.path.expanduser(text)
         if os.path.isdir(path):
-            found = self._folder(os.path.abspath(path))
+            found = self._folder(_absolute(path))
         elif os.path.lexists(path) or not glob.has_magic(path):
             return [_local(path)]
         else:
@@ -91,7 +94,7 @@ class Finder:
 
     def _glob(self, pattern: str) -> list[Input]:
         # The leading folders that exist are escaped, because any brackets in them are part of their names.
-        parts = Path(os.path.abspath(pattern)).parts
+        parts = Path(_absolute(pattern)).parts
         depth = next(depth for depth in range(len(parts), 0, -1) if os.path.isdir(os.path.join(*parts[:depth])))
         base = os.path.join(*parts[:depth])
         matches = glob.glob(os.path.join(glob.escape(base), *parts[depth:]), recursive=True)
@@ -144,24 +147,33 @@ class Finder:
             elif not entry.name.startswith("."):
                 yield from self._walk(entry.path, above | {real})
 
-    def _is_output(self, path: str) -> bool:
+    @cached_property
+    def _written(self) -> tuple[str, ...]:
+        """Where a run writes, with links resolved and a final slash."""
         if self.out is None:
-            return False
+            return ()
         written = (layout.SHARDS, layout.INDEX, layout.MASKS, layout.WORK, layout.BAD_RECORDS, "tokenizer")
-        return any(Path(os.path.abspath(path)).is_relative_to(self.out / name) for name in written)
+        return tuple(os.path.realpath(self.out / name) + "/" for name in written)
+
+    def _is_output(self, path: str) -> bool:
+        return (os.path.realpath(path) + "/").startswith(self._written)
 
     def _choose(self, base: str, paths: list[str]) -> list[Input]:
         wanted = [p for p in paths if not names.is_passed_over(os.path.relpath(p, base)) and not self._is_output(p)]
         return self._data_files(base, [_local(path) for path in wanted])
 
     def _remote(self, url: str) -> list[Input]:
-        listed = remote.list_files(url, pattern=glob.has_magic(url))
-        items = [remote.from_listing(found, listed[found]) for found in sorted(listed)]
-        if not items and not glob.has_magic(url):
-            return [remote.describe(url)]
+        if _is_in_repository(url):
+            url = hub.pin(url, self._commits)
+            items = hub.list_files(url)
+        else:
+            items = stores.list_files(url, pattern=glob.has_magic(url))
+            if not items and not glob.has_magic(url):
+                return [remote.describe(url)]
+        is_file = any(url in (item.name, item.location) for item in items)
         last = url.rstrip("/").rpartition("/")[2]
         selects_by_name = glob.has_magic(last) and last.strip("*") != ""  # as *.jsonl does, and * does not
-        if url not in listed and not selects_by_name:
+        if not is_file and not selects_by_name:
             base = names.redact(_WILDCARD.split(url)[0].rstrip("/"))
             visible = [item for item in items if not names.is_passed_over(item.name[len(base) :].lstrip("/"))]
             items = self._data_files(base, visible)
@@ -193,10 +205,8 @@ class Finder:
 
 
 def find_again(name: str) -> Input:
-    """An input, from its name in a manifest."""
-    if name.startswith("hf://"):
-        from lmshard.sources import hub
-
+    """One file, such as a manifest names."""
+    if _is_in_repository(name):
         return hub.find_again(name)
     return remote.describe(name) if names.is_url(name) else _local(name)
 
@@ -206,8 +216,33 @@ def _some(items: list[Input], most: int = 10) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
-def _is_web_url(text: str) -> bool:
-    return text.lower().startswith(("http://", "https://"))
+def _is_in_repository(url: str) -> bool:
+    """The hub's buckets have no commits, and are read as any other store."""
+    return url.startswith("hf://") and not url.startswith("hf://buckets/")
+
+
+def _require_no_malformed_url(text: str) -> None:
+    if names.resembles_url(text) and not os.path.lexists(text):
+        names.require_well_formed(text)
+
+
+def _absolute(path: str) -> str:
+    """Links are kept, unless `..` follows one: that leads to the parent of the link's target."""
+    parts = Path(path).parts
+    if ".." in parts:
+        after = len(parts) - parts[::-1].index("..")
+        parent = os.path.join(*parts[:after])
+        if os.path.realpath(parent) != os.path.realpath(os.path.abspath(parent)):
+            return os.path.join(os.path.realpath(parent), *parts[after:])
+    return os.path.abspath(path)
+
+
+def _standard_input() -> Input:
+    try:
+        known_as = identity.of_local("-", os.fstat(sys.stdin.fileno()))
+    except (AttributeError, OSError, ValueError):  # it is closed, or no real file
+        known_as = ""
+    return Input("-", None, "", seekable=False, pipe=True, identity=known_as)
 
 
 def _saved(path: str) -> dict[str, Any]:
@@ -224,13 +259,14 @@ def _local(path: str) -> Input:
     except OSError as error:
         cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
         raise LmshardError(f"{path} {cause}. Check the path; a hub dataset is named like owner/name.") from None
+    name = _absolute(path)
+    known_as = identity.of_local(path, status)
     if not stat.S_ISREG(status.st_mode):
-        return Input(os.path.abspath(path), None, "", seekable=False, pipe=True)
-    name = os.path.abspath(path)
+        return Input(name, None, "", seekable=False, pipe=True, identity=known_as)
     shown = os.fsencode(name).decode(errors="replace")
     if shown != name:
         raise LmshardError(f"The name of {shown} is not valid UTF-8. Rename the file.")
-    return Input(name, status.st_size, local_version(status))
+    return Input(name, status.st_size, local_version(status), identity=known_as)
 
 
 def _holds_records(item: Input) -> bool:
@@ -251,7 +287,8 @@ def _expand_list(argument: str) -> list[str]:
     if not argument.startswith("@") or os.path.lexists(argument):
         return [argument]
     where = argument[1:]
-    item = remote.describe(where) if names.is_url(where) else _local(os.path.expanduser(where))
+    _require_no_malformed_url(where)
+    item = find_again(os.path.expanduser(where))
     try:
         data = b"".join(Raw(item).chunks())
         encoding, bom = decoding.text_encoding(data, None)
@@ -262,10 +299,9 @@ def _expand_list(argument: str) -> list[str]:
     if not lines:
         raise LmshardError(f"The list {item.name} is empty. Put one path or URL on each line.")
     for line in lines:
-        if item.is_remote and not _is_web_url(line):
-            raise LmshardError(
-                f"The remote list {item.name} names {line[:80]!r}, which is no web URL. Check the address."
-            )
+        if item.is_remote and not names.is_web_url(line):
+            shown = names.redact_urls(names.redact(line))[:80]
+            raise LmshardError(f"The remote list {item.name} names {shown!r}, which is no web URL. Check the address.")
     folder = os.path.dirname(item.name)
     return [_beside(folder, line) for line in lines]
 

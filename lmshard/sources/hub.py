@@ -1,20 +1,24 @@
 """Hub datasets. `datasets` lists a split's files, and lmshard reads them itself wherever that gives the same rows."""
 
+import glob
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lmshard.errors import LmshardError, brief
 from lmshard.lookup import find_path
+from lmshard.sources import hub_client
 from lmshard.sources.batches import Reading, RecordBatch, Unreachable
 from lmshard.sources.inputs import HubStream, Input
-from lmshard.sources.names import redact_urls, suggested_format
+from lmshard.sources.names import redact, redact_urls, suggested_format
+from lmshard.sources.retry import Transient, retrying
 
 # A card that sets one of these changes the rows, so only `datasets` can read its files.
 _ROW_OPTIONS = {"columns": None, "filters": None, "field": None, "encoding": "utf-8", "encoding_errors": None}
 _STREAM_ROWS = 256
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _STREAM_NAME = re.compile(
     r"hf://datasets/(?P<dataset>.+?)@(?P<commit>\w+)#(?P<subset>.+)/(?P<split>[^/]+)/(?P<share>\d+)"
 )
@@ -37,8 +41,6 @@ def find_on_hub(name: str, subset: str | None, split: str, revision: str | None,
         commit = builder.base_path.partition("@")[2].partition("/")[0]  # from hf://datasets/owner/name@commit/...
         subset = builder.config.name
         shares = _stream(name, subset, split, commit).num_shards
-    except LmshardError:
-        raise
     except Exception as error:  # `datasets` and the hub client raise dozens of kinds
         raise LmshardError(_explain(name, error)) from None
     streams = [HubStream(name, subset, split, commit, share, shares) for share in range(shares)]
@@ -46,13 +48,40 @@ def find_on_hub(name: str, subset: str | None, split: str, revision: str | None,
     return [Input(f"{label}/{stream.share}", None, commit, seekable=False, stream=stream) for stream in streams]
 
 
+def pin(url: str, commits: dict[str, str]) -> str:
+    """An hf:// URL with a commit in place of its branch or tag. `commits` holds those that were looked up before."""
+    hub = hub_client.library()
+    try:
+        found = _persistently(lambda: hub.HfFileSystem().resolve_path(url))
+        revision = f"{found.repo_type} {found.repo_id} {found.revision}"
+        if _COMMIT.fullmatch(found.revision):
+            commits[revision] = found.revision
+        elif revision not in commits:
+            where = {"repo_id": found.repo_id, "repo_type": found.repo_type, "revision": found.revision}
+            commits[revision] = _persistently(lambda: hub.HfApi().repo_info(**where)).sha
+    except Exception as error:
+        raise LmshardError(_explain(redact(url), error)) from None
+    repository = found.root.partition("@")[0]
+    return f"hf://{repository}@{commits[revision]}/{found.path_in_repo}".rstrip("/")
+
+
+def list_files(pinned_url: str) -> list[Input]:
+    """The files that match a glob, or lie at or below a path, sorted by name."""
+    try:
+        found = _persistently(lambda: _search(pinned_url))
+        sizes = {f"hf://{path}": info["size"] for path, info in found.items() if info["type"] == "file"}
+        return [_hub_file(url, download=False, size=sizes[url]) for url in sorted(sizes)]
+    except Exception as error:
+        raise LmshardError(_explain(pinned_url, error)) from None
+
+
 def find_again(name: str) -> Input:
-    """The input that `find_on_hub` gave this name."""
+    """The input that was given this name."""
     try:
         if match := _STREAM_NAME.fullmatch(name):
             shares = find_on_hub(match["dataset"], match["subset"], match["split"], match["commit"], download=False)
             return shares[int(match["share"])]
-        return _hub_file(name, download=False)
+        return _hub_file(pin(name, {}), download=False)
     except Exception as error:
         raise LmshardError(_explain(name, error)) from None
 
@@ -78,11 +107,10 @@ def read_stream(stream: HubStream, reading: Reading) -> Iterator[RecordBatch]:
 
 def _datasets() -> Any:
     import datasets
-    import huggingface_hub.utils
 
+    hub_client.library()
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
-    huggingface_hub.utils.disable_progress_bars()
     datasets.config.USE_PARQUET_EXPORT = False  # the hub's own conversion may be of another commit
     return datasets
 
@@ -99,31 +127,91 @@ def _reads_natively(builder: Any, urls: list[str]) -> bool:
     )
 
 
-def _hub_file(url: str, download: bool) -> Input:
-    import huggingface_hub as hub
-
+def _hub_file(url: str, download: bool, size: int | None = None) -> Input:
+    hub = hub_client.library()
     system = hub.HfFileSystem()
     found = system.resolve_path(url)
     commit = found.revision
-    where = {"repo_id": found.repo_id, "filename": found.path_in_repo, "repo_type": "dataset", "revision": commit}
+    where = {"repo_id": found.repo_id, "filename": found.path_in_repo, "repo_type": found.repo_type, "revision": commit}
     if download:
         path = str(hub.hf_hub_download(**where))
         return Input(url, os.path.getsize(path), commit, location=path)
-    headers = hub.utils.build_hf_headers(library_name="lmshard")
-    return Input(url, system.info(url)["size"], commit, location=hub.hf_hub_url(**where), headers=headers)
+    if size is None:
+        size = system.info(url)["size"]
+    return Input(url, size, commit, location=hub.hf_hub_url(**where), headers=hub_client.headers(), on_hub=True)
+
+
+def _search(url: str) -> Any:
+    """Each match's description, by path."""
+    system = hub_client.library().HfFileSystem()
+    if glob.has_magic(url):
+        return system.glob(url, detail=True)
+    try:
+        info = system.info(url)  # from its folder's listing, so a long list of files costs few requests
+    except FileNotFoundError:
+        return {}
+    return {info["name"]: info} if info["type"] == "file" else system.find(url, detail=True)
+
+
+def _persistently(call: Callable[[], Any]) -> Any:
+    def attempt() -> Any:
+        try:
+            return call()
+        except Exception as error:
+            if _may_pass(error):
+                raise Transient(redact_urls(brief(error))) from None
+            raise
+
+    return retrying(attempt)
+
+
+def _may_pass(error: BaseException) -> bool:
+    kinds = _kinds(error)
+    return bool(kinds & {"TransportError", "ConnectionError"}) or any(status >= 500 for status in _statuses(error))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _kinds(error: BaseException) -> set[str]:
+    """The names of the classes of an error and its causes, which spares importing each library that defines one."""
+    return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+
+
+def _statuses(error: BaseException) -> set[int]:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return {response.status_code for response in responses if response is not None}
 
 
 def _explain(name: str, error: Exception) -> str:
-    message = " ".join(redact_urls(str(error)).split())[:600].rstrip(".")
-    if "scripts are no longer supported" in message:
+    """`datasets` drops an error's cause, so some are known only by how they begin. The rest may quote any name."""
+    if isinstance(error, Unreachable):
+        return f"{name}: {error}."
+    if isinstance(error, LmshardError):
+        return str(error)
+    text = str(error)
+    if text.startswith("Dataset scripts are no longer supported"):
         return (
             f"{name} is a script dataset, which `datasets` no longer runs. Such a repository usually lists its files, "
             "as allenai/dolma does in urls/v1_7.txt: save the URLs in a file, one a line, and pass @that-file.txt."
         )
-    if "gated" in message or "401" in message or "403" in message:
+    is_url = name.startswith("hf://")
+    if "GatedRepoError" in _kinds(error) or text.startswith(f"Dataset '{name}' is a gated dataset"):
         remedy = "Accept its terms on the hub, and set HF_TOKEN or run `hf auth login`"
-    elif "onfig" in message:  # "config" or "Config"
+    elif text.startswith(("BuilderConfig ", "Config name is missing")):
         remedy = "Choose one with --subset"
+    elif _may_pass(error):
+        remedy = "Check the network and HF_ENDPOINT, then run the same command again"
+    elif is_url:
+        remedy = (
+            "Check the address, which reads like hf://datasets/owner/name@revision/path; a private one needs HF_TOKEN"
+        )
     else:
         remedy = "Check the name and --revision; a private dataset needs HF_TOKEN"
+    message = " ".join(redact_urls(text).split())[:600].rstrip(".")
+    if is_url:
+        return f"The hub cannot serve {name}: {message}. {remedy}."
     return f"{name} is no local path, and the hub cannot serve it: {message}. {remedy}."

@@ -23,6 +23,10 @@ class Input(Struct, frozen=True, omit_defaults=True):
     headers: dict[str, str] = {}
     stream: HubStream | None = None
     pipe: bool = False  # can be read only once, by the driver
+    identity: str = ""  # the same under every name of one file; if empty, the name is that
+    query: str | None = None  # a digest of the URL's parameters that select the file, which `name` leaves out
+    on_hub: bool = False  # `location` is a /resolve/ URL, and `headers` are for its origin alone
+    address_folder: str | None = None  # where a run's workers share the hub's redirects
 
     @property
     def is_remote(self) -> bool:

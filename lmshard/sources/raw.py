@@ -13,6 +13,8 @@ from lmshard.sources.batches import BrokenFile
 from lmshard.sources.inputs import Input
 
 CHUNK = 1 << 16
+_SMALL_GAP = 1 << 16  # cheaper to fetch than to skip with another request
+_MOST_AHEAD = 8 << 20
 _PIPE_MEMORY = 8 << 20  # if a first look at a pipe reads more than this, it is kept on disk
 
 
@@ -66,12 +68,18 @@ class Raw:
 
 
 class _RemoteFile(io.RawIOBase):
-    """Fetches exactly what is read."""
+    """Merges reads that follow each other closely, such as those of one column in many row groups.
+
+    The longer they have done so, the further it fetches ahead. After a long jump it fetches only what is read.
+    """
 
     def __init__(self, item: Input) -> None:
         self._item = item
         self._size = item.size or 0
         self._position = 0
+        self._buffer = b""
+        self._buffer_start = 0
+        self._stretch = range(0)  # the bytes that the latest close reads span
 
     def readable(self) -> bool:
         return True
@@ -86,9 +94,22 @@ class _RemoteFile(io.RawIOBase):
 
     def read(self, size: int = -1) -> Any:
         stop = self._size if size < 0 else min(self._size, self._position + size)
-        data = b"".join(remote.fetch(self._item, self._position, stop))
-        self._position += len(data)
-        return data
+        start = self._position
+        if start >= stop:
+            return b""
+        gap = start - self._stretch.stop
+        is_close = 0 <= gap <= max(_SMALL_GAP, (stop - start) // 2)
+        self._stretch = range(self._stretch.start if is_close else start, stop)
+        if start < self._buffer_start or stop > self._buffer_start + len(self._buffer):
+            ahead = min(_MOST_AHEAD, (start - self._stretch.start) // 2)
+            self._fill(start, min(self._size, stop + ahead))
+        self._position = stop
+        return self._buffer[start - self._buffer_start : stop - self._buffer_start]
+
+    def _fill(self, start: int, stop: int) -> None:
+        kept = self._buffer[start - self._buffer_start :] if start >= self._buffer_start else b""
+        self._buffer = b"".join([kept, *remote.fetch(self._item, start + len(kept), stop)])
+        self._buffer_start = start
 
 
 class _Pipe:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import random
+import sys
 import time
 from types import SimpleNamespace
 
@@ -11,21 +12,29 @@ import pyarrow.parquet as pq
 import pytest
 
 import lmshard
+from lmshard.sources import names, remote, retry
+from lmshard.sources.raw import Raw
+from tests.support import decoded, files, finish, jsonl, run, spawn, start, write
+
+OVERWRITE = """
+import boto3, sys
 from lmshard.sources import remote
-from tests.sources.servers import Server
-from tests.support import decoded, files, finish, jsonl, run, spawn, write
+from lmshard.sources.find import Finder
+client, data = boto3.client("s3"), bytes(range(256)) * 2000
+client.put_object(Bucket="corpus", Key="live/a.jsonl", Body=data)
+chunks = remote.fetch(*Finder(print).find(["s3://corpus/live/"]), 0)
+next(chunks)
+client.put_object(Bucket="corpus", Key="live/a.jsonl", Body=data[::-1] if sys.argv[1] == "reversed" else data[:9])
+try:
+    list(chunks)
+except ValueError as error:
+    print(error)
+"""
 
 
-@pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setattr(remote, "_FIRST_WAIT", 0.001)
-    with Server() as server:
-        yield server
-
-
-def parquet(texts, **columns):
+def parquet(texts, group_rows=200, **columns):
     sink = io.BytesIO()
-    pq.write_table(pa.table({"text": texts, **columns}), sink, row_group_size=200)
+    pq.write_table(pa.table({"text": texts, **columns}), sink, row_group_size=group_rows)
     return sink.getvalue()
 
 
@@ -48,7 +57,7 @@ def test_faults_in_transfer_give_the_bytes_of_a_clean_run(tokenize, tmp_path, se
 
 def test_retry_after_is_honoured_and_attempts_are_bounded(server, monkeypatch):
     waits = []
-    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=waits.append, time=time.time))
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=waits.append, time=time.time))
     server.files["/a"], server.faults = b"data", [429]
     assert (remote.describe(f"{server.url}/a").size, waits) == (4, [1])
     server.faults = [503] * 50
@@ -94,6 +103,90 @@ def test_only_the_text_column_is_fetched(tokenize, server, texts):
     assert server.sent < len(server.files["/a.parquet"]) // 8
 
 
+def test_ranges_are_merged(tokenize, server, texts):
+    server.files["/a.parquet"] = parquet(texts * 10, group_rows=60, number=range(6000))
+    assert tokenize.texts(f"{server.url}/a.parquet", "--kind", "text") == texts * 10
+    assert server.requests < 20  # for 100 row groups
+    assert server.sent < 1.2 * len(server.files["/a.parquet"])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_order_of_reads_gives_the_files_bytes(server, seed):
+    rng = random.Random(seed)
+    data = server.files["/a"] = rng.randbytes(400_000)
+    file = Raw(remote.describe(f"{server.url}/a")).open()
+    for _ in range(60):
+        start = file.seek(max(0, file.tell() + rng.choice([0, 0, 0, 9, 5000, 90_000, -100, -150_000])))
+        size = rng.choice([0, 1, 3000, 20_000])
+        assert file.read(size) == data[start : start + size]
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"RateLimit": '"resolvers";r=0;t=280'}, 281),
+        ({"RateLimit": '"day";r=5;t=9000, "api"; t=7; r=0', "Retry-After": "2"}, 8),
+        ({"RateLimit": "nonsense", "Retry-After": "nan"}, 0),
+    ],
+)
+def test_the_wait_that_a_server_asks_for(headers, seconds):
+    assert retry.asked_wait(headers) == seconds
+
+
+def test_a_rate_limit_is_waited_out_for_an_hour(server, monkeypatch, capsys):
+    waits = []
+    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=waits.append, time=lambda: sum(waits)))
+    monkeypatch.setattr(retry, "_told_until", 0)
+    server.files["/a"], server.faults = b"data", [429] * 30
+    assert remote.describe(f"{server.url}/a").size == 4
+    assert "warning: HTTP 429 Too Many Requests from 127.0.0.1. Waiting" in capsys.readouterr().err
+    server.faults = [429] * 500
+    with pytest.raises(lmshard.LmshardError, match=r"gave up after 6\d minutes of HTTP 429"):
+        remote.describe(f"{server.url}/a")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://[::1/a.jsonl?sig=SECRET",
+        "http://me:SECRET@127.0.0.1:port/a.jsonl",
+        "http://127.0.0.1:99999/a?token=SECRET",
+        "http://me:SECRET/SECRET@127.0.0.1/a.jsonl",
+        "http://me:SECRET#SECRET@127.0.0.1/a.jsonl",
+        "http://me:[SECRET]@127.0.0.1:x/a.jsonl",
+        "http://127.0.0.1:x/a?to=me@home&sig=SECRET",
+        "http://127..1/a?SECRET",
+        "http:///a?sig=SECRET",
+        "http:/127.0.0.1/a?sig=SECRET",
+        "https://",
+        "file://[a/b?sig=SECRET",
+        "memory://[a/b?sig=SECRET",
+        "memory://key:SECRET/SECRET@bucket/a.jsonl",
+    ],
+)
+def test_a_malformed_url(tokenize, tmp_path, url):
+    for argument in (url, f"@{url}", f"@{write(tmp_path / 'list.txt', url)}"):
+        error = tokenize.error(argument)
+        assert "is not a valid URL" in error
+        assert "SECRET" not in error
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://me:p%2Fw@my_host.example.:8443/a b@c?x=1#y",
+        "http://[::1]:80/a",
+        "s3://bucket/a:b/c@d/[12]?.jsonl",
+        "s3://arn:aws:s3:us-east-1:1:accesspoint/name/a@b",
+        "zip://a.jsonl::s3://bucket/a@b.zip",
+        "sftp://host:22/a@b",
+        "hf://datasets/org/name@v1/**",
+    ],
+)
+def test_an_odd_url_is_not_malformed(url):
+    names.require_well_formed(url)
+
+
 @pytest.mark.slow
 def test_s3(tokenize, texts):
     import boto3
@@ -126,5 +219,11 @@ def test_s3(tokenize, texts):
         assert decoded(data) == texts * 6
         assert data.documents()[-1].source == "s3://corpus/web/2.parquet"
         assert "404" in finish(spawn(*tokenize.arguments("s3://corpus/none.jsonl"), env=env), code=1)[1]
+        assert "malformed" in finish(spawn(*tokenize.arguments("s3://a b/c.jsonl"), env=env), code=1)[1]
+        both = ("s3://corpus/web/", "--val-input", "s3a://corpus/web/1.jsonl")
+        finish(spawn(*tokenize.arguments(*both), env=env))
+        assert decoded(lmshard.open(tokenize.out)) == texts * 2
+        for change in ("reversed", "shorter"):
+            assert "changed on the server" in finish(start([sys.executable, "-c", OVERWRITE, change], env=env))[0]
     finally:
         moto.stop()

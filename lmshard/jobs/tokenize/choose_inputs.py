@@ -1,7 +1,7 @@
 """Which files are read for training, and which for validation."""
 
 import os
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 from lmshard.errors import LmshardError
@@ -28,7 +28,10 @@ def choose_inputs(options: TokenizeOptions, observer: Observer) -> tuple[list[In
         else:
             val_inputs += finder.find([text])
     inputs = _without_held_out(inputs, val_inputs, observer)
-    _warn_of_empty_and_repeated(inputs, observer)
+    _warn_of_look_alikes(inputs, val_inputs, observer)
+    _warn_of_empty(inputs, observer)
+    _warn_of_repeated(inputs, observer)
+    _warn_of_repeated(val_inputs, observer)
     return inputs, val_inputs
 
 
@@ -48,9 +51,13 @@ def _may_name_a_split(text: str) -> bool:
     return text.replace("-", "").replace("_", "").isalnum() and not os.path.isfile(text)
 
 
+def _identity(item: Input) -> str:
+    return item.identity or item.name
+
+
 def _without_held_out(inputs: list[Input], val_inputs: list[Input], observer: Observer) -> list[Input]:
-    held_out = {item.name for item in val_inputs}
-    in_both = [item.name for item in inputs if item.name in held_out]
+    held_out = {_identity(item) for item in val_inputs}
+    in_both = [item.name for item in inputs if _identity(item) in held_out]
     if not in_both:
         return inputs
     if len(in_both) == len(inputs):
@@ -58,12 +65,32 @@ def _without_held_out(inputs: list[Input], val_inputs: list[Input], observer: Ob
     observer.warn(
         f"{len(in_both):,} input files, such as {in_both[0]}, are in --val-input too, and go to validation only."
     )
-    return [item for item in inputs if item.name not in held_out]
+    return [item for item in inputs if _identity(item) not in held_out]
 
 
-def _warn_of_empty_and_repeated(inputs: list[Input], observer: Observer) -> None:
+def _warn_of_look_alikes(inputs: list[Input], val_inputs: list[Input], observer: Observer) -> None:
+    """An ETag proves nothing across URLs, since some servers make it of size and time. So nothing is left out."""
+    held_out = {(item.size, item.version): item for item in val_inputs if item.version.startswith('"')}
+    for item in inputs:
+        if item.size and (twin := held_out.get((item.size, item.version))):
+            observer.warn(
+                f"The input {item.name} has the size and ETag of --val-input {twin.name}. If they are one file, leave "
+                "it out of the inputs, or it is trained on too."
+            )
+            return
+
+
+def _warn_of_empty(inputs: list[Input], observer: Observer) -> None:
     if empty := [item.name for item in inputs if item.size == 0]:
         observer.warn(f"{len(empty):,} of the input files are empty, such as {empty[0]}.")
-    for (name, _), count in Counter((item.name, item.location) for item in inputs).most_common(1):
-        if count > 1:
-            observer.warn(f"{name} is among the inputs {count} times, and is read each time.")
+
+
+def _warn_of_repeated(inputs: list[Input], observer: Observer) -> None:
+    by_file = defaultdict(list)
+    for item in inputs:
+        by_file[_identity(item)].append(item.name)
+    names = max(by_file.values(), key=len, default=[])
+    if len(names) > 1:
+        others = [name for name in names if name != names[0]]
+        also = f" (also as {others[0]})" if others else ""
+        observer.warn(f"{names[0]} is among the inputs {len(names)} times{also}, and is read each time.")

@@ -23,6 +23,8 @@ from lmshard.jobs.tokenize.parts import PartStore, Slice, part_names
 from lmshard.jobs.tokenize.plan import TokenizePlan
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.workspace import BadInput
+from lmshard.sources.addresses import shared_in
+from lmshard.sources.identity import entry_of
 from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.units import parquet_cuts, plan_units, unit_size
 
@@ -103,7 +105,7 @@ class _CorpusEncoder:
     def _encode(self, stage: str, inputs: Sequence[Input], file_base: int, limits: Limits) -> list[Slice]:
         """With a limit, units go out in waves sized by what the earlier ones held, so reading stops soon after it."""
         ledger = self._ledger
-        units = list(plan_units(inputs, self._unit_bytes, self._cuts))
+        units = list(plan_units(shared_in(str(self._stages.workspace.folder), inputs), self._unit_bytes, self._cuts))
         ledger.begin(limits)
         done = documents = tokens = 0
         while done < len(units) and not ledger.full:
@@ -128,7 +130,7 @@ class _CorpusEncoder:
 
     def _assignment(self, first_file: int, unit: Unit, limits: Limits) -> Assignment:
         # A pipe gives other records each time, so no earlier result may be taken for its own.
-        files = [(item.name, item.size, item.version, os.urandom(8) if item.pipe else False) for item in unit.inputs]
+        files = [(entry_of(item), os.urandom(8) if item.pipe else False) for item in unit.inputs]
         identity = msgspec.json.encode([first_file, files, unit.start, unit.stop, unit.cuts, limits])
         key = xxhash.xxh3_128_hexdigest(self._shared_identity + identity)[:20]
         options = self._plan.options

@@ -11,7 +11,6 @@ from lmshard.encode.record import ChoiceFields, guess_kind, telling_columns
 from lmshard.encode.tokenizer import resolve_tokenizer
 from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName, token_dtype
-from lmshard.format.manifest import InputEntry
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.request import Request
 from lmshard.jobs.tokenize.choose_inputs import choose_inputs
@@ -19,6 +18,7 @@ from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
 from lmshard.options.declare import flag_of
 from lmshard.sources.batches import BrokenFile, Reading, Unreachable
+from lmshard.sources.identity import entry_of
 from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.records import Records
 
@@ -49,7 +49,7 @@ class TokenizePlan:
 
     @cached_property
     def request(self) -> Request:
-        entries = [InputEntry(name=item.name, size=item.size, version=item.version) for item in self.all_inputs]
+        entries = [entry_of(item) for item in self.all_inputs]
         repeatable = not any(item.pipe for item in self.all_inputs)
         return Request(self.recipe, entries, repeatable, self.tokenizer.matching_rules)
 

@@ -1,0 +1,142 @@
+"""Object stores, and whatever else fsspec reaches."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lmshard.errors import LmshardError, brief
+from lmshard.sources import identity
+from lmshard.sources.batches import Unreachable
+from lmshard.sources.inputs import Input
+from lmshard.sources.names import redact, redact_urls
+from lmshard.sources.retry import Changed, Transient, retrying
+
+_CHUNK = 1 << 16
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified")  # each back end has its own
+_CLOSING_SECONDS = 5
+
+_async_clients: set[Any] = set()  # the classes of those that were opened since the last fork
+
+
+def describe(url: str) -> Input:
+    system, path = _open(url)
+    return _from_info(url, retrying(lambda: _call(system.info, path)))
+
+
+def list_files(url: str, pattern: bool) -> list[Input]:
+    """The files that match a glob, or lie at or below a path, sorted by URL."""
+    system, path = _open(url)
+    try:
+        found = retrying(lambda: _call(system.glob if pattern else system.find, path, detail=True))
+    except Unreachable as error:
+        raise LmshardError(f"{redact(url)}: {error}.") from None
+    files = {name: info for name, info in found.items() if info["type"] == "file" and not name.endswith("/")}
+    # Some protocols leave the host and credentials out of their paths, so what precedes the path in the URL is kept.
+    prefix = url.rstrip("/").removesuffix(path.rstrip("/"))
+    if prefix == url.rstrip("/"):  # the URL does not end with the path
+        by_url = {system.unstrip_protocol(name): info for name, info in files.items()}
+    else:
+        by_url = {prefix + name: info for name, info in files.items()}
+    return [_from_info(file_url, by_url[file_url]) for file_url in sorted(by_url)]
+
+
+def read_range(item: Input, start: int, stop: int | None) -> Iterator[bytes]:
+    """fsspec has no conditional read. So the file is looked up after each read, before any of the bytes are used."""
+    system, path = _open(item.location or "")
+    try:
+        data = _call(system.cat_file, path, start=start, end=stop)
+    except Transient:
+        _require_same_file(item, system, path)  # a range fails if the file has shrunk
+        raise
+    _require_same_file(item, system, path)
+    if stop is not None and len(data) > stop - start:
+        raise Unreachable(
+            f"the store sent {len(data):,} bytes when asked for {stop - start:,}, as it may for an object that has a "
+            "Content-Encoding. Remove that from the object, or copy the file to a disk"
+        )
+    return (data[at : at + _CHUNK] for at in range(0, len(data), _CHUNK))
+
+
+def _from_info(url: str, info: dict[str, Any]) -> Input:
+    version = next(iter(_versions(info)), "")
+    known_as = identity.of_url(url, info["size"], version)
+    query = identity.query_digest(url) or None
+    return Input(redact(url), info["size"], version, location=url, identity=known_as, query=query)
+
+
+def _versions(info: dict[str, Any]) -> list[str]:
+    return [str(info[key]) for key in _VERSION_KEYS if key in info]
+
+
+def _require_same_file(item: Input, system: Any, path: str) -> None:
+    system.invalidate_cache()  # or an earlier listing would answer
+    system.dircache.clear()
+    info = _call(system.info, path)
+    if info["size"] != item.size:
+        raise Changed
+    versions = [identity.bare(version) for version in _versions(info) if version]
+    if item.version and versions and identity.bare(item.version) not in versions:
+        raise Changed
+
+
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    except FileNotFoundError:
+        raise Unreachable("not found (404). Check the address") from None
+    except Exception as error:  # every back end has errors of its own
+        cause = redact_urls(brief(error))
+        kind = type(error).__name__
+        if isinstance(error, PermissionError) or "Credential" in kind:
+            raise Unreachable(f"access denied ({cause}). Check your credentials") from None
+        if kind == "ParamValidationError":  # from S3's client, before it sends anything
+            raise Unreachable("the bucket's name or the key is malformed. Check the address") from None
+        raise Transient(cause) from None
+
+
+def _open(url: str) -> tuple[Any, str]:
+    """The client for a URL, and the path that it knows the URL by."""
+    import fsspec
+
+    # gcsfs reads this when it is imported. Otherwise it starts gRPC, which cannot be stopped and breaks a later fork.
+    os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
+    try:
+        system, path = fsspec.core.url_to_fs(url)
+    except Exception as error:  # some back ends connect at once
+        if not isinstance(error, ImportError | ValueError):
+            remedy = "Check the address and your credentials"
+        elif url.startswith("s3"):
+            remedy = "Install lmshard's `s3` extra"
+        else:
+            remedy = "Check the address, and install the fsspec package for it"
+        raise LmshardError(f"Cannot open {redact(url)}: {redact_urls(brief(error))}. {remedy}.") from None
+    if system.async_impl:
+        _async_clients.add(type(system))
+    return system, path
+
+
+def _close_clients() -> None:
+    """Before a fork, end the clients and the thread that runs their event loop. Both start again when needed."""
+    if not _async_clients:
+        return
+    import asyncio
+
+    from fsspec import asyn
+
+    while _async_clients:
+        _async_clients.pop().clear_instance_cache()
+    gc.collect()  # a client closes its connections when it is collected, and needs the loop for that
+    loop, thread = asyn.loop[0], asyn.iothread[0]
+    if loop is None:
+        return
+    try:
+        asyncio.run_coroutine_threadsafe(loop.shutdown_default_executor(), loop).result(_CLOSING_SECONDS)
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join(_CLOSING_SECONDS)
+        asyn.reset_lock()
+    loop.close()
+
+
+os.register_at_fork(before=_close_clients)

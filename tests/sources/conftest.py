@@ -1,0 +1,11 @@
+import pytest
+
+from lmshard.sources import retry
+from tests.sources.servers import Server
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(retry, "_FIRST_WAIT", 0.001)
+    with Server() as server:
+        yield server
