@@ -13,6 +13,7 @@ from lmshard.encode.engine import AuditedEngine
 from lmshard.encode.kinds import new_encoder, settings_of
 from lmshard.errors import LmshardError
 from lmshard.format import layout
+from lmshard.format.manifest import InputEntry
 from lmshard.format.recipe import tokenize_recipe
 from lmshard.jobs.tokenize.plan import reading_of
 from lmshard.read.dataset import Dataset, Document
@@ -25,7 +26,7 @@ from lmshard.sources.records import Records
 
 class Comparison(NamedTuple):
     compared: int = 0
-    piped: int = 0  # of the sample, which could not be compared
+    left_out: int = 0  # of the sample, for want of their source
     problems: tuple[str, ...] = ()
 
 
@@ -42,8 +43,8 @@ def compare_with_source(dataset: Dataset, count: int, seed: int) -> Comparison:
         document = train[number] if number < len(train) else val[number - len(train)]
         by_source[document.source].append(document)
 
-    pipes = [entry["name"] for entry in manifest["inputs"] if entry["size"] is None and not is_url(entry["name"])]
-    piped = sum(len(by_source.pop(name, ())) for name in pipes)
+    gone = [entry["name"] for entry in manifest["inputs"] if not _can_be_read_again(entry)]
+    left_out = sum(len(by_source.pop(name, ())) for name in gone)
 
     problems = []
     for source, documents in by_source.items():
@@ -57,7 +58,13 @@ def compare_with_source(dataset: Dataset, count: int, seed: int) -> Comparison:
             for document in documents
             if document.row not in encoded or not _matches(document, encoded[document.row], whole=not dataset.seq_len)
         ]
-    return Comparison(min(count, total) - piped, piped, tuple(problems))
+    return Comparison(min(count, total) - left_out, left_out, tuple(problems))
+
+
+def _can_be_read_again(entry: InputEntry) -> bool:
+    """Neither a pipe can, nor a URL whose query said which file was meant: queries are not stored."""
+    was_a_pipe = entry["size"] is None and not is_url(entry["name"])
+    return not was_a_pipe and not entry.get("query")
 
 
 def _encode_rows(source: str, rows: set[int], reading: Reading, encoder: Encoder) -> Iterator[tuple[int, Encoded]]:

@@ -36,17 +36,17 @@ def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
     if options.against_source and not problems:
         comparison = compare_with_source(Dataset(options.dataset), options.against_source, options.seed)
         problems += comparison.problems
-    if comparison.piped:
+    if comparison.left_out:
         observer.warn(
-            f"{comparison.piped:,} of the sampled documents came from standard input or a pipe, which cannot be read "
-            "again, and were not compared with their source."
+            f"{comparison.left_out:,} of the sampled documents came from a pipe, or from a URL with a query. These "
+            "cannot be read again, so those documents were not compared with their source."
         )
     return {
         "path": str(root),
         "ok": not problems,
         "shards": len(manifest["shards"]),
         "compared_with_source": comparison.compared,
-        "not_compared": comparison.piped,
+        "not_compared": comparison.left_out,
         "problems": problems,
     }
 

@@ -65,9 +65,10 @@ def require_type(values: list[Any], hint: Any, name: str) -> None:
         require_type([item for value in values for item in value.values()], arguments[1], name)
     elif typing.is_typeddict(hint):
         for key, its_hint in _hints(hint).items():
-            if not all(key in value for value in values):
+            present = [value[key] for value in values if key in value]
+            if len(present) < len(values) and key in hint.__required_keys__:
                 raise Malformed(f"it lacks {key!r}")
-            require_type([value[key] for value in values], its_hint, key)
+            require_type(present, its_hint, key)
 
 
 def _require_instances(values: list[Any], hints: tuple[Any, ...], name: str) -> None:

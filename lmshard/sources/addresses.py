@@ -4,19 +4,20 @@ The hub limits `/resolve/` requests, but answers each with a signed address that
 keeps the addresses that it has seen. A run's workers also share them through files, so that only one of them asks.
 """
 
-import fcntl
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from lmshard.errors import LmshardError
 from lmshard.sources.inputs import Input
+from lmshard.storage import Location, locate
 
 _FOLDER = "addresses"
+_PATIENCE_SECONDS = 3600  # the worker that is asking may have to wait out a rate limit
 
 
 class Address(Struct, frozen=True):
@@ -27,9 +28,9 @@ class Address(Struct, frozen=True):
 _known: dict[str, Address] = {}
 
 
-def shared_in(work_folder: str, inputs: Sequence[Input]) -> list[Input]:
+def shared_in(work_folder: Location, inputs: Sequence[Input]) -> list[Input]:
     """The same inputs, whose readers will share addresses through this folder."""
-    folder = os.path.join(work_folder, _FOLDER)
+    folder = str(work_folder / _FOLDER)
     return [replace(item, address_folder=folder) if item.on_hub else item for item in inputs]
 
 
@@ -43,45 +44,39 @@ def find(item: Input, expired: Address | None, resolve: Callable[[], Address]) -
     address = _known.get(url)
     if address is not None and address != expired:
         return address, False
-    with _shared_file(item) as descriptor:
-        address = _read(descriptor)
+    with _shared_file(item) as file:
+        address = _read(file)
         is_new = False
         if address is None or address == expired:
             address = resolve()
             is_new = True
-            _write(descriptor, address)
+            _write(file, address)
     _known[url] = address
     return address, is_new
 
 
 @contextmanager
-def _shared_file(item: Input) -> Iterator[int | None]:
+def _shared_file(item: Input) -> Iterator[Location | None]:
     """The input's file, locked. Sharing only saves requests, so the run goes on without the file or the lock."""
-    descriptor = None
-    if item.address_folder:
-        name = hashlib.sha256((item.location or "").encode()).hexdigest()[:32]
-        with suppress(OSError):
-            os.mkdir(item.address_folder)
-        with suppress(OSError):
-            descriptor = os.open(os.path.join(item.address_folder, name), os.O_RDWR | os.O_CREAT, 0o600)
-            fcntl.lockf(descriptor, fcntl.LOCK_EX)
-    try:
-        yield descriptor
-    finally:
-        if descriptor is not None:
-            with suppress(OSError):
-                os.close(descriptor)
+    if not item.address_folder:
+        yield None
+        return
+    folder = locate(item.address_folder) / hashlib.sha256((item.location or "").encode()).hexdigest()[:32]
+    with ExitStack() as held:
+        with suppress(OSError, LmshardError):
+            folder.make_folder()
+            held.enter_context(folder.locked(_PATIENCE_SECONDS))
+        yield folder / "address.json"
 
 
-def _read(descriptor: int | None) -> Address | None:
-    if descriptor is not None:
-        with suppress(OSError, ValueError):  # it is empty at first
-            return msgspec.json.decode(os.pread(descriptor, os.fstat(descriptor).st_size, 0), type=Address)
+def _read(file: Location | None) -> Address | None:
+    if file is not None:
+        with suppress(OSError, ValueError):
+            return msgspec.json.decode(file.read(), type=Address)
     return None
 
 
-def _write(descriptor: int | None, address: Address) -> None:
-    if descriptor is not None:
+def _write(file: Location | None, address: Address) -> None:
+    if file is not None:
         with suppress(OSError):
-            os.ftruncate(descriptor, 0)
-            os.pwrite(descriptor, msgspec.json.encode(address), 0)
+            file.write(msgspec.json.encode(address), durable=False, private=True)

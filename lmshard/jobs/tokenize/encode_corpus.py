@@ -24,7 +24,6 @@ from lmshard.jobs.tokenize.plan import TokenizePlan
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.workspace import BadInput
 from lmshard.sources.addresses import shared_in
-from lmshard.sources.identity import entry_of
 from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.units import parquet_cuts, plan_units, unit_size
 
@@ -105,7 +104,7 @@ class _CorpusEncoder:
     def _encode(self, stage: str, inputs: Sequence[Input], file_base: int, limits: Limits) -> list[Slice]:
         """With a limit, units go out in waves sized by what the earlier ones held, so reading stops soon after it."""
         ledger = self._ledger
-        units = list(plan_units(shared_in(str(self._stages.workspace.folder), inputs), self._unit_bytes, self._cuts))
+        units = list(plan_units(shared_in(self._stages.workspace.folder, inputs), self._unit_bytes, self._cuts))
         ledger.begin(limits)
         done = documents = tokens = 0
         while done < len(units) and not ledger.full:
@@ -129,8 +128,7 @@ class _CorpusEncoder:
         return ledger.slices
 
     def _assignment(self, first_file: int, unit: Unit, limits: Limits) -> Assignment:
-        # A pipe gives other records each time, so no earlier result may be taken for its own.
-        files = [(entry_of(item), os.urandom(8) if item.pipe else False) for item in unit.inputs]
+        files = [(item.name, item.size, item.version, _distinction(item)) for item in unit.inputs]
         identity = msgspec.json.encode([first_file, files, unit.start, unit.stop, unit.cuts, limits])
         key = xxhash.xxh3_128_hexdigest(self._shared_identity + identity)[:20]
         options = self._plan.options
@@ -174,6 +172,13 @@ class _CorpusEncoder:
                 f"{bad:,} of {records:,} records are bad ({bad / records:.2%}), and --max-errors allows {allowed}. "
                 f"They are listed in {listing}. Fix them, or raise --max-errors."
             )
+
+
+def _distinction(item: Input) -> bytes | str | bool:
+    """What tells an input from another of its name, size and version."""
+    if item.pipe:  # it gives other records each time, so no earlier result may be taken for its own
+        return os.urandom(8)
+    return item.query or False
 
 
 def _files_of(unit: Unit) -> str:
