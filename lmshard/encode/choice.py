@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array
+from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.encode.record import ChoiceFields
 from lmshard.format.events import BadRecord, Event
@@ -124,7 +124,12 @@ class ChoiceEncoder:
         settings = self._settings
         texts = [f"{question.prompt} {LETTERS[question.answer]}" for question in questions]
         hashes = content_hashes(texts, settings.seed)
-        tokens, lengths = frame(*engine.encode(texts, hashes), settings.dtype, settings.bos_id, None)
+        flat = engine.encode(texts, hashes)
+        events += too_long_events(kept, flat)
+        for place in reversed(flat.too_long):
+            del kept[place], questions[place]
+        lengths, hashes = np.delete(flat.lengths, flat.too_long), np.delete(hashes, flat.too_long)
+        tokens, lengths = frame(flat.ids, lengths, settings.dtype, settings.bos_id, None)
         answers = np.cumsum(lengths) - 1
         if tokens[answers].tolist() != [self.letter_ids[question.answer] for question in questions]:
             raise RuntimeError("an answer's token depends on more than the 'Answer:' before it")

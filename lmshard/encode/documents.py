@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 from msgspec import Struct
 
-from lmshard.encode.engine import AuditedEngine, Engine
+from lmshard.encode.engine import AuditedEngine, Engine, Flat
+from lmshard.encode.pieces import TooLong
 from lmshard.encode.record import ChoiceFields
 from lmshard.format.events import Event
 from lmshard.format.layout import Array, KindName
@@ -67,6 +68,10 @@ def content_hashes(texts: list[str], seed: int) -> Array:
 
 def row_array(rows: Sequence[int]) -> Array:
     return np.arange(rows.start, rows.stop) if isinstance(rows, range) else np.array(rows, np.int64)
+
+
+def too_long_events(rows: Sequence[int], flat: Flat) -> list[Event]:
+    return [Event(rows[place], TooLong.REASON, TooLong().detail) for place in flat.too_long]
 
 
 def frame(ids: Array, lengths: Array, dtype: str, bos_id: int | None, eos_id: int | None) -> tuple[Array, Array]:

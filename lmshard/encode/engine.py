@@ -1,19 +1,23 @@
 """Texts to flat token ids: fastokens where it has been shown to equal the reference, and the reference elsewhere."""
 
 import itertools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmshard.encode.overlaps import overlap_texts
+from lmshard.encode.pieces import PIECE_CHARACTERS, TooLong, can_cut, pieces_of
 from lmshard.encode.probe import probe_texts
+from lmshard.encode.suspects import holds_any, suspect_characters
 from lmshard.errors import LmshardError, brief
 from lmshard.format.layout import Array
 
 FAST, REFERENCE = "fastokens", "reference"
 AUDIT_SHARE = 0.0005
-_AUDIT_CHARACTERS = 16_384  # a huge document costs the reference gigabytes, so only its start is checked
+_AUDIT_CHARACTERS = 16_384  # the reference is slow, so only the start of a long document is checked
 _MOST_AUDITS_A_BATCH = 64
 _REFERENCE_TEXTS = 64
 
@@ -21,6 +25,7 @@ _REFERENCE_TEXTS = 64
 class Flat(NamedTuple):
     ids: Array
     lengths: Array
+    too_long: tuple[int, ...] = ()  # the places of texts that the reference cannot take, which have no ids
 
 
 class Mismatch(Exception):
@@ -44,6 +49,7 @@ class Engine:
             if loading:
                 loading.result()
         self.added_tokens = dict(sorted(self.reference.get_added_tokens_decoder().items()))
+        self._suspects = suspect_characters(self.reference)
 
     def _load_fast(self, text: str) -> None:
         try:
@@ -57,10 +63,11 @@ class Engine:
     def fallback(self) -> str | None:
         """Why the fast engine is not in use, if it was asked for. The first call runs the probe."""
         if self._fast is not None:
-            texts = probe_texts([token.content for token in self.added_tokens.values()])
+            tokens = list(self.added_tokens.values())
+            texts = probe_texts([token.content for token in tokens]) + overlap_texts(tokens)
             served = 0
             for text in texts:
-                if (ids := self._try_fast([text])) is None:
+                if (ids := self.try_fast([text])) is None:
                     continue
                 served += 1
                 if not np.array_equal(ids.ids, self.encode_reference([text]).ids):
@@ -79,29 +86,63 @@ class Engine:
     def encode(self, texts: list[str]) -> Flat:
         if self.name == REFERENCE or not texts:
             return self.encode_reference(texts)
-        if (flat := self._try_fast(texts)) is not None:
+        if not holds_any(texts, self._suspects) and (flat := self.try_fast(texts)) is not None:
             return flat
         if len(texts) == 1:
             return self.encode_reference(texts)
-        # One text can fail a batch, as with a byte that the vocabulary lacks. Narrow it down.
+        # One text can fail a batch, with a suspect character or a byte that the vocabulary lacks. Narrow it down.
         step = -(-len(texts) // 16)
-        parts = [self.encode(texts[at : at + step]) for at in range(0, len(texts), step)]
-        return Flat(*map(np.concatenate, zip(*parts)))
+        return _joined([self.encode(texts[at : at + step]) for at in range(0, len(texts), step)])
 
     def encode_reference(self, texts: list[str]) -> Flat:
-        ids: list[list[int]] = []
+        """The reference is given little at a time: a few short texts, or one piece of a long one."""
+        parts = []
+        for group in _groups(texts):
+            if len(group[0]) <= PIECE_CHARACTERS:
+                parts.append(self._encode_whole(group))
+            else:
+                parts.append(self._encode_in_pieces(group[0]))
+        return _joined(parts)
+
+    def encode_with_offsets(self, text: str, tokenizer: Any = None) -> tuple[Array, Array]:
+        """The reference's ids, and each one's range of characters. Raises TooLong.
+
+        `tokenizer` stands in for the reference, and must split a text at the same places.
+        """
+        ids, offsets = [], []
+        start = 0
+        for piece in self._pieces(text):
+            encoding = (tokenizer or self.reference).encode(piece, add_special_tokens=False)
+            ids.append(np.array(encoding.ids, np.uint32))
+            offsets.append(np.array(encoding.offsets, np.int64).reshape(-1, 2) + start)
+            start += len(piece)
+        return np.concatenate(ids), np.concatenate(offsets)
+
+    @cached_property
+    def _can_cut(self) -> bool:
+        return can_cut(self.reference)
+
+    def _pieces(self, text: str) -> list[str]:
+        return [text] if len(text) <= PIECE_CHARACTERS else pieces_of(text, self._can_cut)
+
+    def _encode_in_pieces(self, text: str) -> Flat:
         try:
-            for at in range(0, len(texts), _REFERENCE_TEXTS):
-                encodings = self.reference.encode_batch_fast(
-                    texts[at : at + _REFERENCE_TEXTS], add_special_tokens=False
-                )
-                ids += [encoding.ids for encoding in encodings]
+            pieces = self._pieces(text)
+        except TooLong:
+            return Flat(np.zeros(0, np.uint32), np.zeros(1, np.int64), too_long=(0,))
+        ids = np.concatenate([self._encode_whole([piece]).ids for piece in pieces])
+        return Flat(ids, np.array([len(ids)], np.int64))
+
+    def _encode_whole(self, texts: list[str]) -> Flat:
+        try:
+            ids = [encoding.ids for encoding in self.reference.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # tokenizers raises plain Exception
             raise LmshardError(f"The tokenizer fails on this corpus ({brief(error)}). Check --tokenizer.") from None
         lengths = np.fromiter(map(len, ids), np.int64, len(ids))
         return Flat(np.fromiter(itertools.chain.from_iterable(ids), np.uint32, int(lengths.sum())), lengths)
 
-    def _try_fast(self, texts: list[str]) -> Flat | None:
+    def try_fast(self, texts: list[str]) -> Flat | None:
+        """What fastokens gives, right or wrong. None if it fails."""
         try:
             ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=self._split_special)
         except BaseException as error:  # a Rust panic is no Exception
@@ -109,6 +150,34 @@ class Engine:
                 raise
             return None
         return Flat(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")))
+
+
+def _groups(texts: list[str]) -> Iterator[list[str]]:
+    """Runs of texts that are together no longer than a piece. A longer text is a run of its own."""
+    group: list[str] = []
+    characters = 0
+    for text in texts:
+        if group and (len(group) == _REFERENCE_TEXTS or characters + len(text) > PIECE_CHARACTERS):
+            yield group
+            group = []
+            characters = 0
+        group.append(text)
+        characters += len(text)
+    if group:
+        yield group
+
+
+def _joined(parts: list[Flat]) -> Flat:
+    if len(parts) == 1:
+        return parts[0]
+    too_long: list[int] = []
+    texts_before = 0
+    for part in parts:
+        too_long += [texts_before + place for place in part.too_long]
+        texts_before += len(part.lengths)
+    ids = np.concatenate([np.zeros(0, np.uint32), *(part.ids for part in parts)])
+    lengths = np.concatenate([np.zeros(0, np.int64), *(part.lengths for part in parts)])
+    return Flat(ids, lengths, tuple(too_long))
 
 
 class AuditedEngine:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array
+from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.format.events import Event
 
@@ -19,8 +19,9 @@ class TextEncoder:
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
         settings = self._settings
         hashes = content_hashes(values, settings.seed)
-        ids, lengths = engine.encode(values, hashes)
-        events = []
+        flat = engine.encode(values, hashes)
+        ids, lengths = flat.ids, flat.lengths
+        events = too_long_events(rows, flat)
         if self._unescapable:
             found_at = np.flatnonzero(np.isin(ids, list(self._unescapable)))
             places = np.cumsum(lengths).searchsorted(found_at, "right")
@@ -29,9 +30,11 @@ class TextEncoder:
                 for place in np.unique(places).tolist()
                 if any(spelling in values[place] for spelling in self._unescapable.values())
             ]
+        numbers = row_array(rows)
+        if flat.too_long:
+            numbers, lengths, hashes = (np.delete(column, flat.too_long) for column in (numbers, lengths, hashes))
         tokens, lengths = frame(ids, lengths, settings.dtype, settings.bos_id, settings.eos_id)
         kept = lengths > 0
-        numbers = row_array(rows)
         events += [Event(row, "no_tokens") for row in numbers[~kept].tolist()]
         return Encoded(numbers[kept], tokens, lengths[kept], hashes[kept], events=events)
 

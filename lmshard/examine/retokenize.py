@@ -11,6 +11,7 @@ import numpy as np
 from lmshard.encode.documents import Encoded, Encoder
 from lmshard.encode.engine import AuditedEngine
 from lmshard.encode.kinds import new_encoder, settings_of
+from lmshard.encode.pieces import TooLong
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.manifest import InputEntry
@@ -26,7 +27,7 @@ from lmshard.sources.records import Records
 
 class Comparison(NamedTuple):
     compared: int = 0
-    left_out: int = 0  # of the sample, for want of their source
+    left_out: int = 0  # of the sample
     problems: tuple[str, ...] = ()
 
 
@@ -53,6 +54,10 @@ def compare_with_source(dataset: Dataset, count: int, seed: int) -> Comparison:
         except LmshardError as error:
             problems.append(f"{source} cannot be read again: {error}")
             continue
+        # The fast engine may have encoded a document that is too long for the reference.
+        too_long = {event.row for each in encoded.values() for event in each.events if event.reason == TooLong.REASON}
+        left_out += sum(document.row in too_long for document in documents)
+        documents = [document for document in documents if document.row not in too_long]
         problems += [
             f"{source}, row {document.row}, does not give the stored tokens"
             for document in documents

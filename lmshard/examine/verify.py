@@ -38,8 +38,8 @@ def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
         problems += comparison.problems
     if comparison.left_out:
         observer.warn(
-            f"{comparison.left_out:,} of the sampled documents came from a pipe, or from a URL with a query. These "
-            "cannot be read again, so those documents were not compared with their source."
+            f"{comparison.left_out:,} of the sampled documents were not compared with their source. They came from a "
+            "pipe or a URL with a query, which cannot be read again, or are too long for the reference engine."
         )
     return {
         "path": str(root),

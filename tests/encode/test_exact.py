@@ -159,13 +159,13 @@ def test_the_probe_catches_a_known_fault_of_the_fast_engine(tokenize, tmp_path, 
 
 
 def test_a_fault_that_passes_the_probe_is_caught_during_the_run(tokenize, corpus, monkeypatch):
-    expected, honest = files(tokenize(corpus)), Engine._try_fast
+    expected, honest = files(tokenize(corpus)), Engine.try_fast
 
     def faulty(self, texts):
         flat = honest(self, texts)
         return flat._replace(ids=np.roll(flat.ids, 1)) if len(texts) > 1 else flat
 
-    monkeypatch.setattr(Engine, "_try_fast", faulty)
+    monkeypatch.setattr(Engine, "try_fast", faulty)
     data = tokenize(corpus)
     assert files(data) == expected
     assert data.manifest["engine"]["name"] == "reference"

@@ -48,4 +48,4 @@ def test_verify_compares_what_can_be_read_again_and_counts_the_rest(tokenize, tm
     data = tokenize(pipe("a"), write_jsonl(tmp_path / "b.jsonl", ["one", "two"]))
     found = run_json("verify", data.path, "--against-source", "1M")
     assert (found["ok"], found["compared_with_source"], found["not_compared"]) == (True, 2, 3000)
-    assert "3,000 of the sampled documents came from" in run("verify", data.path, "--against-source", "1M").stderr
+    assert "3,000 of the sampled documents were not" in run("verify", data.path, "--against-source", "1M").stderr

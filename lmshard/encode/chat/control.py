@@ -91,9 +91,8 @@ class ControlTokens:
         """The ids and character offsets of a rendering in which only the template's control tokens are tokens."""
         tokenizer, aliases, real_ids = self._aliased
         text = self.reveal(self._pattern.sub(lambda match: aliases[match[0]], disguised))
-        encoding = tokenizer.encode(text, add_special_tokens=False)
-        ids = np.array([real_ids.get(number, number) for number in encoding.ids], np.uint32)
-        return ids, np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        ids, offsets = self._engine.encode_with_offsets(text, tokenizer)
+        return np.fromiter((real_ids.get(number, number) for number in ids.data), np.uint32, len(ids)), offsets
 
     @cached_property
     def _aliased(self) -> _AliasedTokenizer:

@@ -9,8 +9,9 @@ from lmshard.encode.chat.control import ControlTokens
 from lmshard.encode.chat.conversation import Conversation, bad, parse_conversation
 from lmshard.encode.chat.offsets import Aligner, Span, tokens_under
 from lmshard.encode.chat.template import ChatTemplate, Rendering
-from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array
+from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
 from lmshard.encode.engine import AuditedEngine, Engine
+from lmshard.encode.pieces import TooLong
 from lmshard.format.events import BadRecord, Event
 from lmshard.format.layout import Array
 
@@ -50,10 +51,17 @@ class ChatEncoder:
         texts = [item.text for item in rendered]
         hashes = content_hashes(texts, self._settings.seed)
         flat = engine.encode(texts, hashes)
+        events += too_long_events([item.row for item in rendered], flat)
 
         kept, documents, masks = [], [], []
         for place, (item, fast_ids) in enumerate(zip(rendered, np.split(flat.ids, np.cumsum(flat.lengths)[:-1]))):
-            ids, mask = self._masked(item, fast_ids)
+            if place in flat.too_long:
+                continue
+            try:
+                ids, mask = self._masked(item, fast_ids)
+            except TooLong as error:
+                events.append(Event(item.row, error.reason, error.detail))
+                continue
             if not mask[1:].any():
                 events.append(Event(item.row, "nothing_to_train", _NOTHING))
                 continue

@@ -1,14 +1,13 @@
 """Which tokens lie under a range of characters."""
 
 import itertools
-import json
 import unicodedata
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from lmshard.encode.engine import Engine, Mismatch
+from lmshard.encode.patterns import steps_of
 from lmshard.format.layout import Array
 
 Span = tuple[int, int]
@@ -18,10 +17,6 @@ def tokens_under(offsets: Array, spans: list[Span]) -> list[Span]:
     """The range of tokens under each span, given each token's range of characters. Partial overlap counts."""
     starts, ends = offsets.T
     return [(int(ends.searchsorted(start, "right")), int(starts.searchsorted(end))) for start, end in spans]
-
-
-def _settings(step: Any) -> Any:
-    return {} if step is None else json.loads(step.__getstate__())
 
 
 def _in_bytes(text: str, positions: list[int]) -> list[int]:
@@ -49,10 +44,10 @@ class Aligner:
                 firsts = token_ends.searchsorted(span_starts, "right")
                 stops = token_ends.searchsorted(span_ends) + 1
                 return list(zip(firsts.tolist(), stops.tolist()))
-        encoding = self._engine.reference.encode(text, add_special_tokens=False)
-        if encoding.ids != ids.tolist():
+        expected, offsets = self._engine.encode_with_offsets(text)
+        if not np.array_equal(expected, ids):
             raise Mismatch
-        return tokens_under(np.array(encoding.offsets, np.int64).reshape(-1, 2), spans)
+        return tokens_under(offsets, spans)
 
     @cached_property
     def _normalizes(self) -> bool:
@@ -65,12 +60,9 @@ class Aligner:
         They can if the tokenizer is byte-level, adds no space, and normalizes by NFC or not at all.
         """
         reference = self._engine.reference
-        normalizer = _settings(reference.normalizer)
-        splitter = _settings(reference.pre_tokenizer)
-        steps = splitter.get("pretokenizers", [splitter])
-        byte_level = [step for step in steps if step.get("type") == "ByteLevel"]
-        normalizers = {step.get("type") for step in normalizer.get("normalizers", [normalizer])}
-        if len(byte_level) != 1 or byte_level[0]["add_prefix_space"] or not normalizers <= {None, "NFC"}:
+        byte_level = [step for step in steps_of(reference.pre_tokenizer) if step["type"] == "ByteLevel"]
+        normalizers = {step["type"] for step in steps_of(reference.normalizer)}
+        if len(byte_level) != 1 or byte_level[0]["add_prefix_space"] or not normalizers <= {"NFC"}:
             return None
         vocab = {number: len(token) for token, number in reference.get_vocab(with_added_tokens=False).items()}
         vocab |= {number: len(token.content.encode()) for number, token in self._engine.added_tokens.items()}

@@ -1,0 +1,89 @@
+"""Cut a long text where its ids cannot change. The reference needs about 200 bytes for each byte that it is given.
+
+A cut lies after a letter or digit, and before a space, a newline, a comma or a full stop. The pieces then give the ids
+of the whole text, because every step of the tokenizer has a boundary there:
+
+- No added token holds such a pair of characters, or looks across one.
+- NFC joins none of those second characters to what precedes it.
+- Each known pattern ends a word or number there, as it would at the end of the text, and none looks behind.
+- The model sees one word at a time.
+
+A tokenizer with any other step is never cut.
+"""
+
+import re
+import unicodedata
+from typing import Any
+
+from lmshard.encode import patterns
+from lmshard.format.events import BadRecord
+
+PIECE_CHARACTERS = 1 << 18
+MOST_BYTES = 20 << 20  # of one piece
+
+# Ranges that are letters or digits in every version of Unicode.
+_CUT = re.compile("[0-9A-Za-zÀ-ÖØ-öø-ſα-ωА-яא-תء-غक-नก-ฮぁ-んァ-ン一-龥가-힣](?=[ \n,.、。，])")
+_KNOWN_SPLITS = [
+    (patterns.LLAMA3,),
+    (patterns.QWEN,),
+    (patterns.QWEN35,),
+    (patterns.O200K,),
+    (patterns.TEKKEN,),
+    patterns.DEEPSEEK,
+]
+
+
+class TooLong(BadRecord):
+    REASON = "too_long_for_reference"
+
+    def __init__(self) -> None:
+        super().__init__(
+            self.REASON,
+            f"the document needs the reference tokenizer, and over {MOST_BYTES >> 20} MiB of it cannot be encoded in "
+            "pieces, which would take too much memory. Split it into smaller records",
+        )
+
+
+def can_cut(reference: Any) -> bool:
+    normalizes_locally = all(step["type"] == "NFC" for step in patterns.steps_of(reference.normalizer))
+    tokens = reference.get_added_tokens_decoder().values()
+    splits_at_cuts = _splits_at_cuts(patterns.steps_of(reference.pre_tokenizer))
+    return normalizes_locally and splits_at_cuts and not any(map(_may_cross_a_cut, tokens))
+
+
+def _splits_at_cuts(steps: list[dict[str, Any]]) -> bool:
+    if not steps:
+        return False
+    *before, last = steps
+    if last["type"] != "ByteLevel" or last["add_prefix_space"]:
+        return False
+    if last["use_regex"]:  # GPT-2's pattern
+        return all(step["type"] == "Digits" for step in before)
+    return tuple(map(_isolated_pattern, before)) in _KNOWN_SPLITS
+
+
+def _isolated_pattern(step: dict[str, Any]) -> str | None:
+    """The pattern of a step that makes a word of each match."""
+    if step["type"] == "Split" and (step["behavior"], step["invert"]) in (("Isolated", False), ("Removed", True)):
+        return str(step["pattern"].get("Regex"))
+    return None
+
+
+def _may_cross_a_cut(token: Any) -> bool:
+    spelling = unicodedata.normalize("NFC", token.content)
+    if token.rstrip:  # it takes the white space that follows it
+        spelling += " "
+    return bool(token.single_word or _CUT.search(spelling))
+
+
+def pieces_of(text: str, may_cut: bool) -> list[str]:
+    """Raises TooLong if one of them is more than the reference may be given."""
+    pieces = []
+    start = 0
+    while may_cut and (cut := _CUT.search(text, start + PIECE_CHARACTERS, start + MOST_BYTES)):
+        pieces.append(text[start : cut.end()])
+        start = cut.end()
+    pieces.append(text[start:])
+    if any(len(piece) > MOST_BYTES or len(piece.encode()) > MOST_BYTES for piece in pieces):
+        raise TooLong
+    return pieces
