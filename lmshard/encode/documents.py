@@ -41,7 +41,7 @@ class EncoderSettings(Struct, frozen=True):
 
 @dataclass
 class Encoded:
-    """The documents of a batch of records. A record that is not in `rows` has an event."""
+    """The documents of a batch. A record that is not in `rows` has an event, unless the run stops before it."""
 
     rows: Array
     tokens: Array

@@ -20,6 +20,7 @@ AUDIT_SHARE = 0.0005
 _AUDIT_CHARACTERS = 16_384  # the reference is slow, so only the start of a long document is checked
 _MOST_AUDITS_A_BATCH = 64
 _REFERENCE_TEXTS = 64
+_NOT_A_FAILURE = (KeyboardInterrupt, SystemExit, MemoryError)
 
 
 class Flat(NamedTuple):
@@ -70,7 +71,11 @@ class Engine:
                 if (ids := self.try_fast([text])) is None:
                     continue
                 served += 1
-                if not np.array_equal(ids.ids, self.encode_reference([text]).ids):
+                try:
+                    expected = self.encode_reference([text])
+                except LmshardError:  # a made-up text must not fail the run
+                    continue
+                if not np.array_equal(ids.ids, expected.ids):
                     self._refusal = f"{FAST} differs from the reference on the probe text {text[:40]!a}"
                     break
             if not self._refusal and served < len(texts) // 2:
@@ -136,7 +141,9 @@ class Engine:
     def _encode_whole(self, texts: list[str]) -> Flat:
         try:
             ids = [encoding.ids for encoding in self.reference.encode_batch_fast(texts, add_special_tokens=False)]
-        except Exception as error:  # tokenizers raises plain Exception
+        except _NOT_A_FAILURE:
+            raise
+        except BaseException as error:  # tokenizers raises plain Exception, or panics
             raise LmshardError(f"The tokenizer fails on this corpus ({brief(error)}). Check --tokenizer.") from None
         lengths = np.fromiter(map(len, ids), np.int64, len(ids))
         return Flat(np.fromiter(itertools.chain.from_iterable(ids), np.uint32, int(lengths.sum())), lengths)
@@ -145,9 +152,9 @@ class Engine:
         """What fastokens gives, right or wrong. None if it fails."""
         try:
             ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=self._split_special)
-        except BaseException as error:  # a Rust panic is no Exception
-            if isinstance(error, KeyboardInterrupt | SystemExit | MemoryError):
-                raise
+        except _NOT_A_FAILURE:
+            raise
+        except BaseException:  # a Rust panic is no Exception
             return None
         return Flat(np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8")))
 

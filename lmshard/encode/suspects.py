@@ -21,8 +21,10 @@ def suspect_characters(reference: Any) -> str:
 
 
 def holds_any(texts: list[str], characters: str) -> bool:
-    for character in characters:
-        for text in itertools.filterfalse(str.isascii, texts):  # which reads a flag, and not the text
+    if not characters:
+        return False
+    for text in itertools.filterfalse(str.isascii, texts):  # which reads a flag, and not the text
+        for character in characters:
             if character in text:
                 return True
     return False

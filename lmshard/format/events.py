@@ -11,6 +11,8 @@ NOTES = {
 }
 # The record is skipped whatever --on-error says. Every other reason marks a bad record.
 HARMLESS = frozenset({"blank", "null", "missing_field", "no_tokens", "skip_docs"})
+# The record stops the run whatever --on-error says, since the fault is not its own and would cost time on every record.
+RUNAWAY_TEMPLATE = "runaway_template"
 
 
 class Event(NamedTuple):

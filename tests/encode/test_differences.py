@@ -80,6 +80,7 @@ def test_a_run_with_suspect_characters_keeps_the_fast_engine(tokenize, tmp_path,
         (AddedToken("<|inner|>", special=True), "r|>>", "<|inner|>>"),
         (AddedToken("<right>", rstrip=True, normalized=False), "\t\t", "<right>\t\t"),
         (AddedToken("<tag>", normalized=False), "a<", "a<tag>"),
+        (AddedToken("x<", normalized=False), AddedToken("a>", single_word=True), "a>x<"),
     ],
 )
 def test_the_probe_catches_added_tokens_that_compete(tiny, first, second, text):
@@ -97,3 +98,10 @@ def test_the_probe_catches_a_pattern_that_the_engines_read_differently(pattern):
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), byte_level])
     assert "probe" in Engine(tokenizer.to_str(), parse_special=True, fast=True).fallback
+
+
+def test_a_probe_text_on_which_the_reference_panics_does_not_fail_the_run(tiny):
+    tokenizer = Tokenizer.from_file(str(tiny))
+    tokenizer.add_tokens([AddedToken("<right>", rstrip=True), AddedToken("\n", lstrip=True, rstrip=True)])
+    engine = Engine(tokenizer.to_str(), parse_special=True, fast=True)
+    assert engine.encode(["plain"]).ids.tolist() == tokenizer.encode("plain").ids

@@ -5,17 +5,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmshard.encode.chat.backstop import backstop
+from lmshard.encode.chat.budget import Budget, Runaway
 from lmshard.encode.chat.control import ControlTokens
 from lmshard.encode.chat.conversation import Conversation, bad, parse_conversation
 from lmshard.encode.chat.offsets import Aligner, Span, tokens_under
 from lmshard.encode.chat.template import ChatTemplate, Rendering
-from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
+from lmshard.encode.documents import (
+    ChatSettings,
+    Encoded,
+    EncoderSettings,
+    content_hashes,
+    frame,
+    row_array,
+    too_long_events,
+)
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.encode.pieces import TooLong
-from lmshard.format.events import BadRecord, Event
+from lmshard.errors import LmshardError
+from lmshard.format.events import RUNAWAY_TEMPLATE, BadRecord, Event
 from lmshard.format.layout import Array
 
 _NOTHING = "the conversation has no assistant turn to train on. Remove it, or pass --train-on all"
+_FIX_TEMPLATE = "Fix the template, or pass another with --chat-template"
 
 
 class _Rendered(NamedTuple):
@@ -31,23 +43,26 @@ class ChatEncoder:
         self.engine = Engine(tokenizer_json, parse_special=True, fast=fast)
         self._settings = settings
         self._train_on = settings.chat.train_on
-        variables, now = dict(settings.chat.variables), settings.chat.now
-        self._templates = {name: ChatTemplate(source, variables, now) for name, source in settings.chat.templates}
-        if self._train_on != "all":
-            for template in self._templates.values():
-                template.learn_turns([token.content for token in self.engine.added_tokens.values()])
-        self._control = ControlTokens(self.engine, self._templates["default"].structure())
+        self._budget = Budget()
+        try:
+            with backstop(self._budget):
+                self._templates = self._learned_templates(settings.chat)
+                structure = self._templates["default"].structure()
+        except Runaway as error:
+            raise LmshardError(f"On a plain question and answer, the chat template {error}. {_FIX_TEMPLATE}.") from None
+        self._control = ControlTokens(self.engine, structure)
         self._aligner = Aligner(self.engine)
 
+    def _learned_templates(self, chat: ChatSettings) -> dict[str, ChatTemplate]:
+        variables = dict(chat.variables)
+        templates = {name: ChatTemplate(source, variables, chat.now, self._budget) for name, source in chat.templates}
+        if self._train_on != "all":
+            for template in templates.values():
+                template.learn_turns([token.content for token in self.engine.added_tokens.values()])
+        return templates
+
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
-        rendered, events = [], []
-        for row, record in zip(rows, values):
-            try:
-                rendered.append(self._render(row, parse_conversation(record)))
-            except BadRecord as error:
-                events.append(Event(row, error.reason, error.detail))
-            except RecursionError:
-                events.append(Event(row, "too_deep", "the record is nested too deeply. Flatten it"))
+        rendered, events = self._render_all(rows, values)
         texts = [item.text for item in rendered]
         hashes = content_hashes(texts, self._settings.seed)
         flat = engine.encode(texts, hashes)
@@ -76,6 +91,23 @@ class ChatEncoder:
         columns = {"first_trained": np.array([mask[1:].argmax() + 1 for mask in masks], np.int64)}
         numbers = row_array([rendered[place].row for place in kept])
         return Encoded(numbers, tokens, lengths, hashes[kept], np.concatenate([no_mask, *masks]), columns, events)
+
+    def _render_all(self, rows: Sequence[int], values: list[Any]) -> tuple[list[_Rendered], list[Event]]:
+        """It stops at a record on which the template runs away, and so does the run: each could cost seconds."""
+        rendered, events = [], []
+        try:
+            with backstop(self._budget):
+                for row, record in zip(rows, values):
+                    try:
+                        rendered.append(self._render(row, parse_conversation(record)))
+                    except BadRecord as error:
+                        events.append(Event(row, error.reason, error.detail))
+                    except RecursionError:
+                        events.append(Event(row, "too_deep", "the record is nested too deeply. Flatten it"))
+        except Runaway as error:
+            detail = f"on this conversation, the chat template {error}. {_FIX_TEMPLATE}"
+            events.append(Event(row, RUNAWAY_TEMPLATE, detail))
+        return rendered, events
 
     def _masked(self, item: _Rendered, ids: Array) -> tuple[Array, Array]:
         if item.disguised:

@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 
 from jinja2 import nodes
 
+from lmshard.encode.chat.budget import Budget
 from lmshard.encode.chat.conversation import Conversation, Message
 from lmshard.encode.chat.offsets import Span
+from lmshard.encode.chat.sandbox import BoundedSandbox, TooDeep
 from lmshard.errors import LmshardError, brief
 from lmshard.format.events import BadRecord
 
 _PROBE = ["lmshard first question", "Qlmshard0", "lmshard second question", "Zlmshard1"]
 _PROBE_ANSWERS = (1, 3)  # the places of the assistant's messages
+_DEEP_RECORD = 32  # levels; a real template makes a call or two for each
 _THINK_TAG = re.compile(r"</?think>")
 _UNCLOSED_TAG = re.compile(r"<[^<>]*$")
 _USER_HEADER = re.compile("user|human|inst", re.IGNORECASE)
@@ -102,21 +105,27 @@ def _has_generation(tree: nodes.Template) -> bool:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, variables: dict[str, str], now: str | None) -> None:
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
+    def __init__(self, source: str, variables: dict[str, str], now: str | None, budget: Budget) -> None:
+        """Any method may raise Runaway."""
+        self._budget = budget
         self._variables: dict[str, Any] = {"documents": None, **variables}
         if now is not None:
-            self._variables["strftime_now"] = lambda pattern: datetime.fromisoformat(now).strftime(pattern)
+
+            def strftime_now(format: str) -> str:
+                return datetime.fromisoformat(now).strftime(format)
+
+            self._variables["strftime_now"] = strftime_now
+        sandbox = BoundedSandbox(budget)
+        budget.begin(None)  # compiling works out constants
         try:
-            sandbox = _compile_jinja_template(source).environment
             sandbox.filters["lmshard_mark"] = _Tracer.mark
             tree = sandbox.parse(source)
             had_tags = _has_generation(tree)
             tree.body = _instrument(tree.body)
             # Instrumenting replaces each tag that it can trace. If one is left, as in a macro, none can be relied on.
             self._has_tags = had_tags and not _has_generation(tree)
-            self._template = sandbox.from_string(tree.set_environment(sandbox).set_lineno(1))
+            tree.set_environment(sandbox).set_lineno(1)
+            self._template = sandbox.from_string(tree)
         except Exception as error:
             raise LmshardError(
                 f"The chat template does not compile ({brief(error)}). Fix it, or pass another with --chat-template."
@@ -126,6 +135,8 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, generation_prompt: bool = False) -> Rendering:
         tracer = _Tracer(conversation.messages)
+        budget = self._budget
+        budget.begin(conversation)
         chunks = []
         given = {"messages": conversation.messages, "tools": conversation.tools, "lmshard_tracer": tracer}
         try:
@@ -134,11 +145,19 @@ class ChatTemplate:
             ):
                 chunks.append(chunk)
                 tracer.position += len(chunk)
+                if tracer.position > budget.most_characters:
+                    budget.require_room(tracer.position)
+        except TooDeep:
+            if _is_nested(conversation, _DEEP_RECORD):
+                raise RecursionError from None  # the record is at fault
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             detail = (
                 f"the chat template refuses this conversation ({brief(error)}). Fix it, or pass another --chat-template"
             )
             raise BadRecord("template_error", detail) from None
+        finally:
+            budget.running = False
         return Rendering("".join(chunks), tracer.turns, tracer.tagged)
 
     def structure(self) -> str:
@@ -198,6 +217,13 @@ class ChatTemplate:
             if header is None or trailer is None or start + len(header) >= end - len(trailer):
                 raise BadRecord("no_span", f"cannot tell where message {place + 1} lies in the rendered text. {_TAGS}")
             yield place, (start + len(header), end - len(trailer))
+
+
+def _is_nested(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 1 or any(_is_nested(item, levels - 1) for item in items)
 
 
 def _place_at(position: int, turns: dict[int, Span]) -> int | None:

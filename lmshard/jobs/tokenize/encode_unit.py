@@ -12,7 +12,7 @@ from lmshard.encode.choice import merge_choices
 from lmshard.encode.documents import Encoded, EncoderSettings
 from lmshard.encode.engine import AuditedEngine, Mismatch
 from lmshard.encode.kinds import load_encoder
-from lmshard.format.events import NOTES, Event, is_bad
+from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Choice
 from lmshard.jobs.tokenize.parts import FileEvent, PartStore, finish_part, laid_end_to_end
@@ -104,6 +104,7 @@ class EncodeUnit(Struct, frozen=True):
                     summary.choice = merge_choices(summary.choice, encoded.choice)
                     report(bytes_read, writer.tokens)
                     summary.stopped_on_record = self.stop_on_bad and any(is_bad(event.reason) for event in events)
+                    summary.stopped_on_record |= any(event.reason == RUNAWAY_TEMPLATE for event in events)
                     if summary.stopped_on_record or writer.has_enough:
                         break
             except BrokenFile as error:

@@ -12,7 +12,7 @@ from lmshard.encode.engine import AuditedEngine, Mismatch
 from lmshard.encode.kinds import new_encoder, settings_of
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.events import is_bad
+from lmshard.format.events import RUNAWAY_TEMPLATE, is_bad
 from lmshard.jobs.tokenize.plan import TokenizePlan
 from lmshard.jobs.tokenize.shuffle import passes
 from lmshard.runner.executors.cpus import usable_cpus
@@ -76,6 +76,8 @@ class _Sampler:
         try:
             for batch in records:
                 encoded = self.encoder.encode(batch.rows, batch.values, self._engine)
+                if runaway := next((event for event in encoded.events if event.reason == RUNAWAY_TEMPLATE), None):
+                    raise LmshardError(f"{item.name}: {runaway.detail}.")
                 tokens += len(encoded.tokens)
                 documents += len(encoded.rows)
                 self.bad_records += sum(is_bad(event.reason) for event in batch.events + encoded.events)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lmshard.format.events import NOTES, Event, is_bad
+from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad
 from lmshard.format.manifest import Accounting
 from lmshard.jobs.tokenize.encode_unit import Fault, FileSummary, Limits, PartSummary, UnitSummary
 from lmshard.jobs.tokenize.parts import Part, PartStore, Slice
@@ -116,6 +116,9 @@ class Ledger:
         kept = self._kept_of(part)
         if any(map(is_bad, kept.events)):
             self._with_bad_records.append((part.name, numbering, kept.end))
+            if RUNAWAY_TEMPLATE in kept.events:
+                name, where, event = next(bad for bad in self._bad_records() if bad[2].reason == RUNAWAY_TEMPLATE)
+                raise BadInput(f"{name}, {where}: {event.detail}.")
             if not self._skip_bad:
                 name, where, event = next(self._bad_records())
                 raise BadInput(f"{name}, {where}: {event.detail}, or pass --on-error skip.")
