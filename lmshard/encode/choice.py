@@ -89,6 +89,8 @@ def _bad(detail: str) -> BadRecord:
 
 
 class ChoiceEncoder:
+    warnings: Sequence[str] = ()
+
     def __init__(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> None:
         self.engine = Engine(tokenizer_json, settings.parse_special, fast)
         self._settings = settings

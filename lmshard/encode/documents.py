@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from lmshard.encode.engine import AuditedEngine, Engine, Flat
 from lmshard.encode.pieces import TooLong
-from lmshard.encode.record import ChoiceFields
+from lmshard.encode.record import ChatFields, ChoiceFields
 from lmshard.format.events import Event
 from lmshard.format.layout import Array, KindName
 from lmshard.format.manifest import Choice
@@ -24,6 +24,8 @@ class ChatSettings(Struct, frozen=True):
     variables: tuple[tuple[str, str], ...]  # bos_token and so on
     train_on: str
     now: str | None  # for templates that print the date, which must not change in mid-run
+    per_turn: bool = False
+    fields: ChatFields = ChatFields()
 
 
 class EncoderSettings(Struct, frozen=True):
@@ -37,6 +39,8 @@ class EncoderSettings(Struct, frozen=True):
     parse_special: bool = False
     chat: ChatSettings | None = None
     choice_fields: ChoiceFields = ChoiceFields.named_by(TokenizeOptions)  # the defaults, for the other kinds
+    context_field: str | None = None
+    answer_as: str | None = None
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Encoded:
 
 class Encoder(Protocol):
     engine: Engine
+    warnings: Sequence[str]  # about the tokenizer or the template
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded: ...
 

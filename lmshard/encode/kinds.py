@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from lmshard.encode.choice import ChoiceEncoder
 from lmshard.encode.description import Description
 from lmshard.encode.documents import ChatSettings, Encoder, EncoderSettings
-from lmshard.encode.record import CHAT_COLUMNS, ChoiceFields
+from lmshard.encode.record import CHAT_COLUMNS, ChatFields, ChoiceFields
 from lmshard.encode.text import TextEncoder
 from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName
@@ -60,13 +60,20 @@ class _TextKind(RecordKind):
     name = "text"
     own_options = ("text_field", "separator")
 
+    def completed(
+        self, recipe: TokenizeRecipe, options: TokenizeOptions, tokenizer: Description, templates: Templates
+    ) -> TokenizeRecipe:
+        if options.context_field:
+            raise LmshardError("--context-field is for chat and choice records, and these are text. Pass --kind.")
+        return recipe
+
     def encoder(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder:
         return TextEncoder(tokenizer_json, settings, fast)
 
 
 class _ChatKind(RecordKind):
     name = "chat"
-    own_options = ("chat_template", "train_on")
+    own_options = ("chat_template", "train_on", "per_turn", "messages_field", "prompt_field", "completion_field")
 
     def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
         return CHAT_COLUMNS
@@ -96,6 +103,8 @@ class _ChatKind(RecordKind):
             train_on=options.train_on or "assistant",
             chat_template=fingerprint(templates),
             template_variables=tokenizer.special_tokens | {role: token for role, token in named.items() if token},
+            per_turn=options.per_turn,
+            **ChatFields.named_by(options)._asdict(),
         )
 
     def settings(self, recipe: TokenizeRecipe, templates: Templates) -> EncoderSettings:
@@ -105,6 +114,8 @@ class _ChatKind(RecordKind):
             variables=tuple(sorted(recipe.template_variables.items())),
             train_on=recipe.train_on,
             now=recipe.template_time,
+            per_turn=recipe.per_turn,
+            fields=ChatFields.named_by(recipe),
         )
         return replace(super().settings(recipe, templates), chat=chat)
 
@@ -116,7 +127,7 @@ class _ChatKind(RecordKind):
 
 class _ChoiceKind(RecordKind):
     name = "choice"
-    own_options = ChoiceFields._fields
+    own_options = (*ChoiceFields._fields, "answer_as")
     all_for_validation = True
 
     def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
@@ -131,10 +142,16 @@ class _ChoiceKind(RecordKind):
     def completed(
         self, recipe: TokenizeRecipe, options: TokenizeOptions, tokenizer: Description, templates: Templates
     ) -> TokenizeRecipe:
-        return dataclasses.replace(recipe, **ChoiceFields.named_by(options)._asdict())
+        fields = ChoiceFields.named_by(options)._asdict()
+        return dataclasses.replace(recipe, **fields, answer_as=options.answer_as, context_field=options.context_field)
 
     def settings(self, recipe: TokenizeRecipe, templates: Templates) -> EncoderSettings:
-        return replace(super().settings(recipe, templates), choice_fields=ChoiceFields.named_by(recipe))
+        return replace(
+            super().settings(recipe, templates),
+            choice_fields=ChoiceFields.named_by(recipe),
+            context_field=recipe.context_field,
+            answer_as=recipe.answer_as,
+        )
 
     def encoder(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder:
         return ChoiceEncoder(tokenizer_json, settings, fast)

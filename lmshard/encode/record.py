@@ -13,6 +13,19 @@ _CHAT_EXTRAS = ("input", "history", "system", "tools", "chat_template_kwargs")
 CHAT_COLUMNS = (*(name for shape in _CHAT_SHAPES for name in shape), *_CHAT_EXTRAS)
 
 
+class ChatFields(NamedTuple):
+    """The columns that flags have named."""
+
+    messages_field: str | None = None
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    context_field: str | None = None
+
+    @classmethod
+    def named_by(cls, options_or_recipe: object) -> "ChatFields":
+        return cls(*(getattr(options_or_recipe, name) for name in cls._fields))
+
+
 class ChoiceFields(NamedTuple):
     question_field: str
     choices_field: str

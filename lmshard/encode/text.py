@@ -12,6 +12,8 @@ from lmshard.format.events import Event
 
 
 class TextEncoder:
+    warnings: Sequence[str] = ()
+
     def __init__(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> None:
         self.engine = Engine(tokenizer_json, settings.parse_special, fast)
         self._settings = settings

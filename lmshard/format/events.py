@@ -3,14 +3,40 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-# The record became a document, and is counted here too.
-NOTES = {
-    "lone_surrogate": "had a lone surrogate escape, which became U+FFFD",
-    "special_token_parsed": "spell a special token that this tokenizer cannot keep as text, so it became that token",
-    "control_token_as_text": "spell a control token inside a message, which was kept as text",
+
+class Notice(NamedTuple):
+    """The wording of a warning. The run adds the count, and the first such record with its event's detail."""
+
+    what: str  # follows "3 documents" or "Skipped 1 record that", so it is in the past tense
+    remedy: str = ""
+
+
+# The record became a document, and is counted here too. It has each reason once at most.
+NOTES: dict[str, Notice] = {
+    # Any kind
+    "lone_surrogate": Notice("had a lone surrogate escape, which became U+FFFD"),
+    # Text
+    "special_token_parsed": Notice(
+        "spelled a special token that this tokenizer cannot keep as text, so it became that token"
+    ),
+    # Chat: the record
+    # Chat: its rendering
+    "control_token_as_text": Notice("spelled a control token inside a message, which was kept as text"),
+    # Multiple choice
 }
-# The record is skipped whatever --on-error says. Every other reason marks a bad record.
-HARMLESS = frozenset({"blank", "null", "missing_field", "no_tokens", "skip_docs"})
+# The record is skipped whatever --on-error says, and warned of if it has a notice. Any other reason marks a bad record.
+HARMLESS: dict[str, Notice | None] = {
+    # Any kind
+    "blank": None,
+    "null": None,
+    "no_tokens": None,
+    "skip_docs": None,
+    "missing_field": Notice("lacked the field", "Check --text-field if that is not expected"),
+    # Text
+    # Chat: the record
+    # Chat: its rendering
+    # Multiple choice
+}
 # The record stops the run whatever --on-error says, since the fault is not its own and would cost time on every record.
 RUNAWAY_TEMPLATE = "runaway_template"
 
@@ -28,6 +54,10 @@ class BadRecord(Exception):
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
         self.reason, self.detail = reason, detail
+
+
+def notice_of(reason: str) -> Notice | None:
+    return NOTES.get(reason) or HARMLESS.get(reason)
 
 
 def is_bad(reason: str) -> bool:

@@ -75,6 +75,13 @@ class TokenizeRecipe(Recipe):
     choices_field: str | None = None
     answer_field: str | None = None
     subject_field: str | None = None
+    answer_as: str | None = None
+    # Chat, and the last for multiple choice too
+    per_turn: bool = False
+    messages_field: str | None = None
+    prompt_field: str | None = None
+    completion_field: str | None = None
+    context_field: str | None = None
 
 
 @dataclass(frozen=True)

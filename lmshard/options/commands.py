@@ -14,6 +14,7 @@ EngineName = Literal["auto", "reference"]
 InputFormat = Literal["jsonl", "json", "csv", "tsv", "tsv-unquoted", "text"]
 SpecialTokens = Literal["text", "parse"]
 TrainOn = Literal["assistant", "last", "all"]
+AnswerAs = Literal["index", "number", "letter", "label", "text"]
 ValFrom = Literal["sample", "head"]
 OnError = Literal["fail", "skip"]
 Strategy = Literal["best-fit", "greedy", "pad", "concat"]
@@ -125,9 +126,21 @@ class TokenizeOptions(ShardingOptions):
     )
     chat_template: str | None = option(Text("FILE"), None, "A Jinja template.", otherwise="the tokenizer's")
     train_on: TrainOn | None = option(OneOf(TrainOn), None, "What the loss mask covers.", otherwise="assistant")
+    per_turn: bool = option(
+        Switch(), False, "A document for each trained turn, in the context that the model had then."
+    )
+    messages_field: str | None = option(Text(), None, otherwise="messages, else conversations")
+    prompt_field: str | None = option(Text(), None, otherwise="prompt, or instruction")
+    completion_field: str | None = option(Text(), None, otherwise="completion, output or response")
+    context_field: str | None = option(
+        Text(), None, "A passage that goes with the prompt or question.", otherwise="context, if there is one"
+    )
     question_field: str = option(Text(), "question")
     choices_field: str = option(Text(), "choices")
-    answer_field: str = option(Text(), "answer", "An index from 0, or a letter.")
+    answer_field: str = option(Text(), "answer")
+    answer_as: AnswerAs | None = option(
+        OneOf(AnswerAs), None, "How an answer names its choice; number counts from 1.", otherwise="from the answers"
+    )
     subject_field: str = option(Text(), "subject")
     val_tokens: int | None = option(Count(0), None, "Of shard 0; 0 for none.", otherwise="1%, one shard at most")
     val_from: ValFrom = option(

@@ -95,5 +95,5 @@ class Options:
         return {name: options[name]._replace(name=name) for name in names}
 
     def is_set(self, name: str) -> bool:
-        """Whether an option that takes text has other than its default."""
-        return bool((getattr(self, name) or None) != self.declared()[name].default)
+        """Whether an option that takes text, or is a switch, has other than its default. Empty text is none."""
+        return bool((getattr(self, name) or None) != (self.declared()[name].default or None))

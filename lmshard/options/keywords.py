@@ -5,6 +5,7 @@ from typing import TypedDict
 
 from lmshard.format.layout import KindName
 from lmshard.options.commands import (
+    AnswerAs,
     EngineName,
     ExecutorName,
     InputFormat,
@@ -56,9 +57,15 @@ class TokenizeKeywords(_ShardingKeywords, total=False):
     special_tokens: SpecialTokens
     chat_template: PathLike | None
     train_on: TrainOn | None
+    per_turn: bool
+    messages_field: str | None
+    prompt_field: str | None
+    completion_field: str | None
+    context_field: str | None
     question_field: str
     choices_field: str
     answer_field: str
+    answer_as: AnswerAs | None
     subject_field: str
     val_tokens: Amount | None
     val_from: ValFrom

@@ -28,13 +28,13 @@ def pipe(tmp_path, texts):
 
 
 def test_a_fault_of_the_fast_engine_never_gives_a_short_dataset(tokenize, tmp_path, pipe, texts, monkeypatch):
-    honest = Engine._try_fast
+    honest = Engine.try_fast
 
     def faulty(self, batch):
         flat = honest(self, batch)
         return flat._replace(ids=np.roll(flat.ids, 1)) if len(batch) > 1 else flat
 
-    monkeypatch.setattr(Engine, "_try_fast", faulty)
+    monkeypatch.setattr(Engine, "try_fast", faulty)
     assert "--engine reference" in tokenize.error(pipe("a"), "--val-tokens", 0)
     assert decoded(tokenize(pipe("b"), "--val-tokens", 0, "--engine", "reference", out=tokenize.out)) == texts * 5
 

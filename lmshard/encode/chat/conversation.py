@@ -22,6 +22,10 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None
     variables: dict[str, Any]  # the record's chat_template_kwargs
+    switched_off: frozenset[int] = frozenset()  # the places of the messages whose own flag says not to train on them
+    prompt_messages: int = 0  # how many of the messages came from the record's `prompt`
+    argument_strings: dict[tuple[int, int], str] = {}  # of the calls that had one, by place of message and of call
+    notes: tuple[tuple[str, str], ...] = ()  # the reason and the detail of each note on the record
 
 
 def bad(detail: str) -> BadRecord:

@@ -38,6 +38,8 @@ class _Rendered(NamedTuple):
 
 
 class ChatEncoder:
+    warnings: Sequence[str] = ()
+
     def __init__(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> None:
         assert settings.chat
         self.engine = Engine(tokenizer_json, parse_special=True, fast=fast)
@@ -125,7 +127,10 @@ class ChatEncoder:
             raise BadRecord("blank", "")
         disguised = not self._settings.parse_special and self._control.spelled_in(conversation)
         if disguised:
-            conversation = Conversation(*map(self._control.disguise, conversation))
+            hidden = ("messages", "tools", "variables", "argument_strings")
+            conversation = conversation._replace(
+                **{name: self._control.disguise(getattr(conversation, name)) for name in hidden}
+            )
         template = self._templates["tool_use" if conversation.tools and "tool_use" in self._templates else "default"]
         rendering = template.render(conversation)
         _require_rendered(conversation, rendering)

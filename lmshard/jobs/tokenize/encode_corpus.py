@@ -37,6 +37,7 @@ class Corpus(Struct):
     accounting: Accounting
     engine: EngineEntry
     choice: Choice | None
+    examples: dict[str, str] = {}  # by reason
 
 
 def encode_corpus(plan: TokenizePlan, settings: EncoderSettings, store: PartStore, stages: Stages) -> Corpus:
@@ -72,6 +73,7 @@ class _CorpusEncoder:
         self._fast = options.engine == "auto" and fallback is None
         self._engine = EngineEntry(name=REFERENCE, fallback=fallback)
         self._choice: Choice | None = None
+        self._warned: set[str] = set()
         self._unit_bytes = workspace.settle("unit_bytes", options.sizes.unit_bytes or unit_size(inputs, stages.workers))
         self._cuts = workspace.settle("cuts", parquet_cuts(inputs, stages.workers))
         self._ledger = Ledger(store, inputs, plan.reading, options.on_error == "skip")
@@ -99,7 +101,7 @@ class _CorpusEncoder:
             )
         if self._choice:
             self._choice["subjects"] = dict(sorted(self._choice["subjects"].items(), key=lambda item: item[1]))
-        return Corpus(train, val, accounting, self._engine, self._choice)
+        return Corpus(train, val, accounting, self._engine, self._choice, self._ledger.examples)
 
     def _encode(self, stage: str, inputs: Sequence[Input], file_base: int, limits: Limits) -> list[Slice]:
         """With a limit, units go out in waves sized by what the earlier ones held, so reading stops soon after it."""
@@ -155,6 +157,10 @@ class _CorpusEncoder:
             self._engine["name"] = summary.engine
         self._engine["fallback"] = self._engine["fallback"] or summary.fallback
         self._choice = merge_choices(self._choice, summary.choice)
+        for warning in summary.warnings:
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._stages.observer.warn(warning)
 
     def _check_bad_records(self, accounting: Accounting) -> None:
         bad, records = count_bad(accounting["skipped"]), accounting["records"]

@@ -74,6 +74,7 @@ class UnitSummary(Struct, gc=False, omit_defaults=True):
     fault: Fault | None = None
     stopped_on_record: bool = False
     choice: Choice | None = None
+    warnings: list[str] = []  # about no record in particular; the driver gives each once
 
 
 class EncodeUnit(Struct, frozen=True):
@@ -93,7 +94,7 @@ class EncodeUnit(Struct, frozen=True):
         """Faults are returned, not raised: only the driver knows whether they lie before the end of the run."""
         encoder = load_encoder(self.tokenizer, self.settings, self.fast)
         engine = AuditedEngine(encoder.engine)
-        summary = UnitSummary(encoder.engine.name, encoder.engine.fallback, [], [])
+        summary = UnitSummary(encoder.engine.name, encoder.engine.fallback, [], [], warnings=list(encoder.warnings))
         with _PartWriter(self, summary.parts) as writer:
             try:
                 for file, batch, bytes_read in self._batches(summary.files):

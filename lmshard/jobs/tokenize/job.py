@@ -10,8 +10,8 @@ from lmshard.display.phrases import counted
 from lmshard.encode.kinds import settings_of
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.events import NOTES, count_bad
-from lmshard.format.manifest import Accounting, Contents, Manifest, TokenizerEntry
+from lmshard.format.events import count_bad, notice_of
+from lmshard.format.manifest import Contents, Manifest, TokenizerEntry
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.commit import commit
 from lmshard.jobs.run import Outcome, run_plan
@@ -71,7 +71,7 @@ def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
     if plan.templates:
         files[layout.CHAT_TEMPLATES] = json.dumps(plan.templates, indent=1).encode()
     manifest = commit(options.target, workspace, contents, shards, files)
-    _warn_of_records(corpus.accounting, options, stages.observer)
+    _warn_of_records(corpus, options, stages.observer)
     return manifest
 
 
@@ -147,12 +147,14 @@ def _tokenizer_entry(plan: TokenizePlan) -> TokenizerEntry:
     }
 
 
-def _warn_of_records(accounting: Accounting, options: TokenizeOptions, observer: Observer) -> None:
-    if lacking := accounting["skipped"].get("missing_field"):
-        observer.warn(
-            f"Skipped {counted(lacking, 'record')} that lacked the field. Check --text-field if that is not expected."
-        )
-    if bad := count_bad(accounting["skipped"]):
+def _warn_of_records(corpus: Corpus, options: TokenizeOptions, observer: Observer) -> None:
+    skipped, notes = corpus.accounting["skipped"], corpus.accounting["notes"]
+    for reason, count in (skipped | notes).items():
+        if notice := notice_of(reason):
+            subject = counted(count, "document") if reason in notes else f"Skipped {counted(count, 'record')} that"
+            sentences = [f"{subject} {notice.what}", notice.remedy]
+            if reason in corpus.examples:
+                sentences.insert(1, f"The first is {corpus.examples[reason]}")
+            observer.warn(". ".join(filter(None, sentences)) + ".")
+    if bad := count_bad(skipped):
         observer.warn(f"Skipped {counted(bad, 'bad record')}, listed in {options.target / layout.BAD_RECORDS}.")
-    for reason, count in accounting["notes"].items():
-        observer.warn(f"{counted(count, 'document')} {NOTES[reason]}.")

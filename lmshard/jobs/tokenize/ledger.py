@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad
+from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad, notice_of
 from lmshard.format.manifest import Accounting
 from lmshard.jobs.tokenize.encode_unit import Fault, FileSummary, Limits, PartSummary, UnitSummary
 from lmshard.jobs.tokenize.parts import Part, PartStore, Slice
@@ -53,6 +53,7 @@ class Ledger:
         self.full = False
         self.slices: list[Slice] = []
         self._counts: Counter[str] = Counter()
+        self.examples: dict[str, str] = {}  # the first record with each reason that is warned of
         self._documents = self._tokens = 0
         self._with_bad_records: list[tuple[str, _Numbering, _RowOfFile | None]] = []
         self._file = -1  # the one in hand
@@ -122,6 +123,8 @@ class Ledger:
             if not self._skip_bad:
                 name, where, event = next(self._bad_records())
                 raise BadInput(f"{name}, {where}: {event.detail}, or pass --on-error skip.")
+        if unseen := {reason for reason in kept.events if notice_of(reason) and reason not in self.examples}:
+            self._find_examples(part.name, numbering, kept.first, unseen)
         documents = kept.last - kept.first
         self._counts += kept.events + Counter(skip_docs=kept.first)
         self._documents += documents
@@ -171,14 +174,28 @@ class Ledger:
                 events[event.reason] += 1
         return _Kept(first, last, tokens, events, end)
 
+    def _find_examples(self, name: str, numbering: _Numbering, first_kept: int, reasons: set[str]) -> None:
+        part = Part(self._store, name)
+        for file, event in part.events:
+            if event.reason not in reasons or event.reason in self.examples:
+                continue
+            if event.reason in NOTES and (file, event.row) < part.index[["file", "row"]][first_kept].item():
+                continue  # its document is one of --skip-docs
+            source, where, _ = self._located(numbering, file, event)
+            self.examples[event.reason] = f"{source}, {where}: {event.detail}" if event.detail else f"{source}, {where}"
+
     def _bad_records(self) -> Iterator[tuple[str, str, Event]]:
         for part, numbering, end in self._with_bad_records:
             for file, event in Part(self._store, part).events:
                 if is_bad(event.reason) and (end is None or (file, event.row) < end):
-                    row = event.row + numbering.row_base
-                    line = row if numbering.files[file].format == "jsonl" else event.line
-                    where = f"line {line}" if line else f"row {row}"
-                    yield self._inputs[numbering.file_base + file].name, where, event._replace(row=row, line=line)
+                    yield self._located(numbering, file, event)
+
+    def _located(self, numbering: _Numbering, file: int, event: Event) -> tuple[str, str, Event]:
+        """The name of an event's file, its place there in words, and the event as the whole file numbers it."""
+        row = event.row + numbering.row_base
+        line = row if numbering.files[file].format == "jsonl" else event.line
+        where = f"line {line}" if line else f"row {row}"
+        return self._inputs[numbering.file_base + file].name, where, event._replace(row=row, line=line)
 
     def bad_record_lines(self) -> Iterator[bytes]:
         for name, _, event in self._bad_records():
