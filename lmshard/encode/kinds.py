@@ -11,7 +11,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lmshard.encode.choice import ChoiceEncoder
+from lmshard.encode.choice.encoder import ChoiceEncoder
+from lmshard.encode.choice.question import passage_fields
 from lmshard.encode.description import Description
 from lmshard.encode.documents import ChatSettings, Encoder, EncoderSettings
 from lmshard.encode.record import CHAT_COLUMNS, ChatFields, ChoiceFields
@@ -131,7 +132,8 @@ class _ChoiceKind(RecordKind):
     all_for_validation = True
 
     def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
-        return (*ChoiceFields.named_by(recipe), *string.ascii_uppercase)
+        fields = ChoiceFields.named_by(recipe)
+        return (*fields, *passage_fields(fields, recipe.context_field), *string.ascii_uppercase)
 
     def framed_by(self, options: TokenizeOptions) -> tuple[str, ...]:
         if options.eos or options.eos_token is not None:

@@ -23,6 +23,13 @@ NOTES: dict[str, Notice] = {
     # Chat: its rendering
     "control_token_as_text": Notice("spelled a control token inside a message, which was kept as text"),
     # Multiple choice
+    "null_choice": Notice(
+        "had a null before the last choice, which was left out",
+        "The answer was counted with the null in its place; if it should not be, remove the null",
+    ),
+    "empty_choice": Notice("had an empty choice, which was kept", "Make it null to leave it out"),
+    "repeated_answer": Notice("had the answer's text as two choices, of which the first was taken"),
+    "unused_passage": Notice("had a passage that was left out", "Name the text to keep with --context-field"),
 }
 # The record is skipped whatever --on-error says, and warned of if it has a notice. Any other reason marks a bad record.
 HARMLESS: dict[str, Notice | None] = {

@@ -25,6 +25,7 @@ class Reading(Struct, frozen=True):
     format: str | None = None
     encoding: str | None = None
     separator: str | None = None
+    guessing: bool = False  # the kind of the records is not known yet
 
     @property
     def text_fields(self) -> tuple[str, ...]:

@@ -1,15 +1,14 @@
 """How a CSV or TSV file is laid out, from its first lines."""
 
 import csv
-import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from lmshard.lookup import match_name
 from lmshard.sources.batches import BrokenFile, Reading
+from lmshard.sources.question_table import QuestionColumns, find_question_columns, require_header
 
 TITLE_LINES = 20
-_NARROWEST_QUESTION = 4  # cells: the question, two choices and the answer
 
 
 class Table(NamedTuple):
@@ -18,6 +17,7 @@ class Table(NamedTuple):
     width: int
     lines_before: int  # how many lines lie above the first record
     spaced: bool  # whether a space follows each delimiter
+    questions: QuestionColumns | None = None  # if there are no names
 
 
 def find_table(head: list[str], form: str, reading: Reading) -> Table:
@@ -31,8 +31,8 @@ def find_table(head: list[str], form: str, reading: Reading) -> Table:
             if not _are_titles(head[:number], delimiter, cells):
                 continue  # this may be a record in which some value happens to be "text"
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:] if cell)
-            if reading.columns and (width := _question_width(cells)):
-                return Table(delimiter, names=None, width=width, lines_before=number, spaced=spaced)
+            if questions := find_question_columns(head[number:], delimiter, reading):
+                return Table(delimiter, None, questions.width, number + questions.header_lines, spaced, questions)
             if any(match_name(cells, field) for field in wanted):
                 repeated = [field for field in wanted if cells.count(field) > 1]
                 if repeated:
@@ -41,6 +41,7 @@ def find_table(head: list[str], form: str, reading: Reading) -> Table:
                 return Table(delimiter, cells, width=len(cells), lines_before=number + header_lines, spaced=spaced)
     # No line names a wanted field, so the first line is taken for the header.
     delimiter = max(delimiters, key=lambda delimiter: len(_cells(head, delimiter)))
+    require_header(head, delimiter)
     names = _cells(head, delimiter)
     return Table(delimiter, names, width=len(names), lines_before=1, spaced=False)
 
@@ -68,13 +69,3 @@ def _cells(lines: Iterable[str], delimiter: str) -> list[str]:
 
 def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
-
-
-def _question_width(cells: list[str]) -> int:
-    """The number of cells up to the answer, or 0 if this is no row of MMLU's."""
-    width = max((place for place, cell in enumerate(cells, 1) if cell.strip()), default=0)
-    if width < _NARROWEST_QUESTION:
-        return 0
-    ends_with_letter = re.fullmatch("[A-Z]", cells[width - 1].strip())
-    is_header = match_name(cells, "question")
-    return width if ends_with_letter and not is_header else 0

@@ -58,9 +58,9 @@ def _record(cells: list[str], table: Table, subject: str) -> dict[str, Any]:
         raise BadRecord("broken_row", f"the row has {len(cells)} cells, not {width}. {remedy}")
     if any(not cell.isascii() and SURROGATE.search(cell) for cell in cells):
         raise BadRecord("invalid_utf8", NOT_UTF8)
-    if table.names is None:
-        return {"question": cells[0], "choices": cells[1 : width - 1], "answer": cells[width - 1], "subject": subject}
-    return dict(zip(table.names, cells))
+    if table.questions:
+        return table.questions.record(cells, subject)
+    return dict(zip(table.names or (), cells))
 
 
 def _lines(chunks: Chunks) -> Iterator[str]:

@@ -24,11 +24,13 @@ class Records:
     Units are planned from sizes alone. If a file turns out not to be divisible, its first unit reads all of it.
     """
 
-    def __init__(self, item: Input, unit: Unit, reading: Reading, peek: bool = False) -> None:
+    def __init__(self, item: Input, unit: Unit, reading: Reading, peek: bool = False, replay: bool = False) -> None:
+        """With `peek` or `replay`, a pipe can be read again. `peek` gives only the schema of Parquet and Arrow."""
         self._item = item
         self._unit = unit
         self._reading = reading
-        self._raw = Raw(item, peek)
+        self._raw = Raw(item, peek or replay)
+        self._peek = peek
         self.format: str | None = None
         self._divisible = False
         # Parquet and Arrow are not read from front to back, so their progress is kept as a share of the file.
@@ -123,7 +125,7 @@ class Records:
             def advance(share: float) -> None:
                 self._share = (self._share or 0) + share
 
-            if self._raw.peek:
+            if self._peek:
                 yield RecordBatch([1], [read_outline(file, form)], 1)
             else:
                 yield from read_columnar(file, form, unit, self._item.is_remote, self._reading, advance)

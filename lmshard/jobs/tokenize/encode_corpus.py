@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from lmshard.encode.choice import merge_choices
+from lmshard.encode.choice.encoder import merge_choices
 from lmshard.encode.documents import EncoderSettings
 from lmshard.encode.engine import REFERENCE
 from lmshard.encode.kinds import load_encoder

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 from msgspec import Struct
 
-from lmshard.encode.choice import merge_choices
+from lmshard.encode.choice.encoder import merge_choices
 from lmshard.encode.documents import Encoded, EncoderSettings
 from lmshard.encode.engine import AuditedEngine, Mismatch
 from lmshard.encode.kinds import load_encoder

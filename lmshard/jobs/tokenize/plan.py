@@ -14,6 +14,7 @@ from lmshard.format.layout import KindName, token_dtype
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.request import Request
 from lmshard.jobs.tokenize.choose_inputs import choose_inputs
+from lmshard.jobs.tokenize.survey_questions import require_context_field, with_answers_decided
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
 from lmshard.options.declare import flag_of
@@ -104,6 +105,10 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
     )
     templates = kind.templates(options, tokenizer)
     recipe = kind.completed(recipe, options, tokenizer, templates)
+    if kind.name == "choice":
+        if recipe.context_field:
+            require_context_field(recipe.context_field, inputs + val_inputs, reading_of(recipe))
+        recipe = with_answers_decided(recipe, inputs + val_inputs, reading_of(recipe), observer)
     return TokenizePlan(options, inputs, val_inputs, tokenizer, templates, recipe)
 
 
@@ -121,7 +126,7 @@ def _named_kind(options: TokenizeOptions) -> KindName | None:
 def _guessed_kind(options: TokenizeOptions, inputs: list[Input]) -> KindName:
     """What the first records look like."""
     choice_fields = ChoiceFields.named_by(options)
-    reading = Reading(None, telling_columns(choice_fields), options.format, options.encoding)
+    reading = Reading(None, telling_columns(choice_fields), options.format, options.encoding, guessing=True)
     not_empty = (item for item in inputs if item.size != 0)
     records = []
     for item in itertools.islice(not_empty, _FILES_TO_GUESS_BY):

@@ -1,91 +1,18 @@
 """Multiple-choice questions to documents: the prompt, then the one token of the right letter."""
 
-import json
-import string
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
 
+from lmshard.encode.choice.offer import LETTERS, bad_question
+from lmshard.encode.choice.question import CUE, Question, parse_question, passage_fields
 from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
 from lmshard.encode.engine import AuditedEngine, Engine
-from lmshard.encode.record import ChoiceFields
 from lmshard.format.events import BadRecord, Event
 from lmshard.format.manifest import Choice
-from lmshard.lookup import field_of
-
-LETTERS = string.ascii_uppercase
-_CUE = "\nAnswer:"
-
-
-class Question(NamedTuple):
-    prompt: str
-    choices: int
-    answer: int  # the place of the right choice
-    subject: str
-
-
-def parse_question(record: dict[str, Any], fields: ChoiceFields) -> Question:
-    question, choices, answer, subject = (field_of(record, name) for name in fields)
-    if question is None:
-        raise BadRecord("missing_field", "")
-    if not isinstance(question, str):
-        raise _bad(f"{fields.question_field!r} is not a string. Fix it, or name another field with --question-field")
-    if not question.strip():
-        raise BadRecord("blank", "")
-    choices, labels = _choices(record, choices)
-    if not isinstance(choices, list) or not 2 <= len(choices) <= len(LETTERS):
-        raise _bad(
-            f"{fields.choices_field!r} is not a list of 2 to 26 choices. "
-            "Fix it, or name another field with --choices-field"
-        )
-    if not all(isinstance(choice, str | int | float) for choice in choices):
-        raise _bad("a choice is neither text nor a number. Fix the record")
-    if answer is None:
-        raise _bad(
-            f"there is no {fields.answer_field!r} among {', '.join(record)}. "
-            "Name the answer's field with --answer-field"
-        )
-    index = _answer_index(answer, labels)
-    if not 0 <= index < len(choices):
-        last = len(choices) - 1
-        raise _bad(
-            f"the answer {answer!r:.40} is no index from 0 to {last} or letter from A to {LETTERS[last]}. Fix it"
-        )
-    lines = "".join(f"\n{letter}) {choice}" for letter, choice in zip(LETTERS, choices))
-    return Question(f"Question: {question}{lines}{_CUE}", len(choices), index, "" if subject is None else str(subject))
-
-
-def _choices(record: dict[str, Any], choices: Any) -> tuple[Any, list[str]]:
-    """The choices, and their labels if they come with some."""
-    if isinstance(choices, str):  # as a CSV cell holds a list
-        with suppress(ValueError, RecursionError):
-            choices = json.loads(choices)
-    if isinstance(choices, dict) and isinstance(choices.get("label"), list):  # as in ARC
-        return choices.get("text"), [str(label) for label in choices["label"]]
-    if choices is None:  # a column for each letter
-        choices = [field_of(record, letter) for letter in LETTERS]
-        while choices and choices[-1] in (None, ""):
-            choices.pop()
-    return choices, []
-
-
-def _answer_index(answer: Any, labels: list[str]) -> int:
-    if type(answer) is int or (type(answer) is float and answer.is_integer()):
-        return int(answer)
-    text = answer.strip() if isinstance(answer, str) else ""
-    if text in labels:
-        return labels.index(text)
-    if text.isdecimal() and len(text) < 9:
-        return int(text)
-    return LETTERS.find(text.upper()) if len(text) == 1 else -1
-
-
-def _bad(detail: str) -> BadRecord:
-    return BadRecord("bad_question", detail)
 
 
 class ChoiceEncoder:
@@ -95,14 +22,15 @@ class ChoiceEncoder:
         self.engine = Engine(tokenizer_json, settings.parse_special, fast)
         self._settings = settings
         self._fields = settings.choice_fields
+        self._passages = passage_fields(settings.choice_fields, settings.context_field)
 
     @cached_property
     def letter_ids(self) -> list[int]:
         """Each letter's token after "Answer:", for as many letters as have exactly one."""
-        prompt = self._ids(f"a{_CUE}")
+        prompt = self._ids(f"a{CUE}")
         found = []
         for letter in LETTERS:
-            *before, last = self._ids(f"a{_CUE} {letter}")
+            *before, last = self._ids(f"a{CUE} {letter}")
             if before != prompt or last in found:
                 break
             found.append(last)
@@ -110,7 +38,7 @@ class ChoiceEncoder:
 
     @cached_property
     def cue_tokens(self) -> int:
-        return len(self._ids(f"a{_CUE}")) - len(self._ids("a\n"))
+        return len(self._ids(f"a{CUE}")) - len(self._ids("a\n"))
 
     def _ids(self, text: str) -> list[int]:
         return list(self.engine.encode_reference([text]).ids.tolist())
@@ -121,6 +49,7 @@ class ChoiceEncoder:
             try:
                 questions.append(self._parse(record))
                 kept.append(row)
+                events += [Event(row, reason, detail) for reason, detail in questions[-1].notes.items()]
             except BadRecord as bad:
                 events.append(Event(row, bad.reason, bad.detail))
         settings = self._settings
@@ -148,10 +77,10 @@ class ChoiceEncoder:
         return Encoded(row_array(kept), tokens, lengths, hashes, mask, columns, events, choice)
 
     def _parse(self, record: dict[str, Any]) -> Question:
-        question = parse_question(record, self._fields)
+        question = parse_question(record, self._fields, self._passages, self._settings.answer_as)
         if question.choices > len(self.letter_ids):
             letter = LETTERS[len(self.letter_ids)]
-            raise _bad(f"this tokenizer has no single token for {letter!r} after 'Answer:'. Use another")
+            raise bad_question(f"this tokenizer has no single token for {letter!r} after 'Answer:'. Use another")
         return question
 
 

@@ -1,0 +1,1 @@
+"""Multiple-choice records to documents."""
