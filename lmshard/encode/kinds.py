@@ -15,7 +15,7 @@ from lmshard.encode.choice.encoder import ChoiceEncoder
 from lmshard.encode.choice.question import passage_fields
 from lmshard.encode.description import Description
 from lmshard.encode.documents import ChatSettings, Encoder, EncoderSettings
-from lmshard.encode.record import CHAT_COLUMNS, ChatFields, ChoiceFields
+from lmshard.encode.record import CHAT_COLUMNS, OTHER_CHOICE_NAMES, ChatFields, ChoiceFields
 from lmshard.encode.text import TextEncoder
 from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName
@@ -133,7 +133,8 @@ class _ChoiceKind(RecordKind):
 
     def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
         fields = ChoiceFields.named_by(recipe)
-        return (*fields, *passage_fields(fields, recipe.context_field), *string.ascii_uppercase)
+        passages = passage_fields(fields, recipe.context_field)
+        return (*fields, *OTHER_CHOICE_NAMES.values(), *passages, *string.ascii_uppercase)
 
     def framed_by(self, options: TokenizeOptions) -> tuple[str, ...]:
         if options.eos or options.eos_token is not None:

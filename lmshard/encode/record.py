@@ -37,9 +37,13 @@ class ChoiceFields(NamedTuple):
         return cls(*(getattr(options_or_recipe, name) for name in cls._fields))
 
 
+# Read where a record has nothing under the default name.
+OTHER_CHOICE_NAMES = {"choices": "options", "answer": "answerKey"}
+
+
 def telling_columns(choice_fields: ChoiceFields) -> tuple[str, ...]:
     """The fields of every kind: what to read of the records that `guess_kind` is given."""
-    return (*CHAT_COLUMNS, *choice_fields, *string.ascii_uppercase, "text", "content")
+    return (*CHAT_COLUMNS, *choice_fields, *OTHER_CHOICE_NAMES.values(), *string.ascii_uppercase, "text", "content")
 
 
 def guess_kind(records: Iterable[dict[str, Any]], choice_fields: ChoiceFields) -> KindName:
@@ -54,6 +58,8 @@ def guess_kind(records: Iterable[dict[str, Any]], choice_fields: ChoiceFields) -
             return "choice"
         if any(_has(record, *shape) for shape in _CHAT_SHAPES):
             return "chat"
+        if _has(record, question, OTHER_CHOICE_NAMES["choices"]):
+            return "choice"
     return "text"
 
 

@@ -14,6 +14,7 @@ from lmshard.sources.batches import BrokenFile, Reading
 _NARROWEST = 4  # cells: the question, two choices and the answer
 _MMLU_CHOICES = 4
 _ROWS_TO_JUDGE_BY = 50
+_SIGNS_OF_A_HEADER = 2  # a question may show any one of them
 _LETTERS = list(string.ascii_uppercase)
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _IDENTIFIER = re.compile(r"[\w-]*\d[\w-]*", re.ASCII)
@@ -39,7 +40,7 @@ def find_question_columns(lines: list[str], delimiter: str, reading: Reading) ->
     rows = _rows(lines, delimiter)
     header_lines = 1 if rows and _numbers_the_columns(rows[0]) else 0
     rows = rows[header_lines:]
-    if not rows or len(rows[0]) < _NARROWEST or rows[0][-1] not in _LETTERS or _is_header(rows):
+    if not rows or len(rows[0]) < _NARROWEST or rows[0][-1] not in _LETTERS or _is_header(rows, reading):
         return None
     width = len(rows[0])
     whole = [row for row in rows if len(row) == width]
@@ -83,15 +84,17 @@ def _numbers_the_columns(row: Row) -> bool:
     return names == [str(number) for number in range(len(names))]
 
 
-def _is_header(rows: list[Row]) -> bool:
+def _is_header(rows: list[Row], reading: Reading) -> bool:
     """Whether a first row that ends in a capital names columns all the same, as `prompt,answer,A,B,C,D` does."""
     first, *below = rows
     if match_name(first, "question"):
         return True
     letters = _LETTERS[: _LETTERS.index(first[-1]) + 1]
-    if len(letters) > 1 and first[-len(letters) :] == letters and not _is_wordy(first[0]):
-        return True
-    return bool(below) and not _is_wordy(first[0]) and not any(row[-1] in _LETTERS for row in below)
+    ends_with_alphabet = len(letters) > 1 and first[-len(letters) :] == letters
+    names_a_field = any(match_name(first, name) for name in reading.columns or () if len(name) > 1)
+    unlike_rows_below = bool(below) and not any(row[-1] in _LETTERS for row in below)
+    begins_with_a_name = not any(map(_is_wordy, first[:2]))
+    return ends_with_alphabet + names_a_field + unlike_rows_below + begins_with_a_name >= _SIGNS_OF_A_HEADER
 
 
 def _begin_with_an_id(rows: list[Row]) -> bool:

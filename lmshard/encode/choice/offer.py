@@ -6,6 +6,7 @@ import string
 from typing import Any, NamedTuple
 
 from lmshard.encode.choice.cells import parse_cell
+from lmshard.encode.record import OTHER_CHOICE_NAMES
 from lmshard.format.events import BadRecord
 from lmshard.lookup import field_of
 
@@ -26,12 +27,19 @@ def bad_question(detail: str) -> BadRecord:
     return BadRecord("bad_question", detail)
 
 
+def field_or_other(record: dict[str, Any], field: str) -> Any:
+    value = field_of(record, field)
+    if value is None and field in OTHER_CHOICE_NAMES:
+        return field_of(record, OTHER_CHOICE_NAMES[field])
+    return value
+
+
 def read_offer(record: dict[str, Any], field: str) -> Offer:
     choices = field_of(record, field)
+    if choices is None:
+        choices = _letter_columns(record) or field_or_other(record, field)
     if isinstance(choices, str):
         choices = parse_cell(choices)
-    elif choices is None:
-        choices = _letter_columns(record)
     choices, labels = _without_labels(choices)
     written = [_text_of(choice) for choice in choices] if isinstance(choices, list) else []
     if labels and written and len(labels) != len(written):

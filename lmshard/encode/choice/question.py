@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from lmshard.encode.choice.answers import describe, place_of
-from lmshard.encode.choice.offer import LETTERS, Offer, bad_question, read_offer
+from lmshard.encode.choice.offer import LETTERS, Offer, bad_question, field_or_other, read_offer
 from lmshard.encode.record import ChoiceFields
 from lmshard.format.events import BadRecord
 from lmshard.lookup import field_of
@@ -54,7 +54,7 @@ def parse_question(
 
 
 def _answer_place(record: dict[str, Any], field: str, offer: Offer, answer_as: str | None) -> int:
-    answer = field_of(record, field)
+    answer = field_or_other(record, field)
     if answer is None:
         raise bad_question(
             f"there is no {field!r} among {', '.join(record)}. Name the answer's field with --answer-field"
@@ -75,7 +75,7 @@ def _answer_place(record: dict[str, Any], field: str, offer: Offer, answer_as: s
 
 
 def _notes_on(offer: Offer, place: int, answer_as: str | None) -> Notes:
-    notes = {}
+    notes: Notes = {}
     for number, text in enumerate(offer.texts, 1):
         if text is None:
             notes.setdefault("null_choice", f"choice {number} of {len(offer.texts)}")

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 from lmshard.display.phrases import counted
 from lmshard.encode.choice.answers import is_numeral, place_of
-from lmshard.encode.choice.offer import LETTERS, Offer, read_offer
+from lmshard.encode.choice.offer import LETTERS, Offer, field_or_other, read_offer
 from lmshard.encode.record import ChoiceFields
 from lmshard.format.events import BadRecord
-from lmshard.lookup import field_of
 
 # Of the ways that fit equally well, the first is taken. None is what a recipe without `answer_as` means.
 _WAYS = ("label", None, "index", "number", "text")
@@ -49,7 +48,7 @@ class AnswerSurvey:
             offer = read_offer(record, self._fields.choices_field)
         except BadRecord:  # the run reports it
             return
-        answer = field_of(record, self._fields.answer_field)
+        answer = field_or_other(record, self._fields.answer_field)
         places = {way: place_of(answer, offer, way) for way in _WAYS}
         named = {way: place for way, place in places.items() if place is not None}
         if not named:
@@ -88,11 +87,12 @@ class AnswerSurvey:
 
     def _rivals(self, best: _Way) -> list[_Way]:
         """The ways that would give other answers, and that the input does not rule out."""
-        if best == "label" and not self._misses[best]:
-            return []
-        others: list[_Way] = [way for way in ("index", "number", "text") if self._differences[best, way]]
-        if best is None and "index" in others:
-            others.remove("index")
+        others: list[_Way] = ["index", "number", "text"]
+        if best == "label" and not self._misses[best]:  # a record's own labels say how it counts
+            others = ["text"]
+        elif best is None:
+            others = ["number", "text"]
+        others = [way for way in others if self._differences[best, way]]
         # If every way fails somewhere, files that count from 0 and from 1 may have been put together.
         counts_both_ways = self._misses[best] > 0 and best != "text"
         return [
