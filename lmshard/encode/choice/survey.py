@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from lmshard.display.phrases import counted
 from lmshard.encode.choice.answers import is_numeral, place_of
 from lmshard.encode.choice.offer import LETTERS, Offer, field_or_other, read_offer
 from lmshard.encode.record import ChoiceFields
@@ -103,8 +102,10 @@ class AnswerSurvey:
         where, answer, places = self._examples[best, rival]
         taken, other = (_letter_at(places[way]) for way in (best, rival))
         flag = best or ("letter" if self._only_letters else "index")
+        count = self._differences[best, rival]
+        answers = "1 answer" if count == 1 else f"{count:,} answers"
         return (
-            f"{counted(self._differences[best, rival], 'answer')} can be read in two ways. The first is {where}: "
+            f"{answers} can be read in two ways. The first is {where}: "
             f"{answer!r:.40} is read as {_IN_WORDS[best]}, which gives {taken}, but as {_IN_WORDS[rival]} it gives "
             f"{other}. Pass --answer-as {flag} if this is right, or else --answer-as {rival}."
         )
