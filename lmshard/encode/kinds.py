@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from lmshard.encode.chat.completion import CompletionEncoder
 from lmshard.encode.choice.encoder import ChoiceEncoder
 from lmshard.encode.choice.question import passage_fields
 from lmshard.encode.description import Description
@@ -31,12 +32,13 @@ class RecordKind(ABC):
     name: KindName
     own_options: tuple[str, ...]  # that no other kind takes, so that giving one chooses this kind
     all_for_validation = False  # unless a flag says otherwise
+    looks_at_other_columns = False  # than those of `columns`, so a table gives it all that hold text or numbers
 
     def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...] | None:
         """The fields that the encoder reads from whole records. None if it takes only a text."""
         return None
 
-    def framed_by(self, options: TokenizeOptions) -> tuple[str, ...]:
+    def framed_by(self, options: TokenizeOptions, templates: Templates) -> tuple[str, ...]:
         """Which of "bos" and "eos" may be added to a document. Refuses options that ask for the others."""
         return ("bos", "eos")
 
@@ -75,11 +77,14 @@ class _TextKind(RecordKind):
 class _ChatKind(RecordKind):
     name = "chat"
     own_options = ("chat_template", "train_on", "per_turn", "messages_field", "prompt_field", "completion_field")
+    looks_at_other_columns = True
 
     def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
-        return CHAT_COLUMNS
+        return (*filter(None, ChatFields.named_by(recipe)), *CHAT_COLUMNS)
 
-    def framed_by(self, options: TokenizeOptions) -> tuple[str, ...]:
+    def framed_by(self, options: TokenizeOptions, templates: Templates) -> tuple[str, ...]:
+        if not templates:
+            return ("bos", "eos")
         for role, wanted in (("bos", options.bos), ("eos", options.eos)):
             if wanted:
                 raise LmshardError(f"A chat template adds its own {role.upper()}. Leave out --{role}.")
@@ -89,10 +94,7 @@ class _ChatKind(RecordKind):
         if options.chat_template:
             return {"default": _read_template(options.chat_template)}
         if "default" not in tokenizer.chat_templates:
-            raise LmshardError(
-                f"These are chat records, and {options.tokenizer} has no chat template. Use an instruct model's "
-                "--tokenizer, or pass --chat-template FILE. To read one field as plain text, pass --text-field."
-            )
+            return {}  # which serves prompts and completions, and no other record
         return {name: source for name, source in tokenizer.chat_templates.items() if name in ("default", "tool_use")}
 
     def completed(
@@ -121,6 +123,8 @@ class _ChatKind(RecordKind):
         return replace(super().settings(recipe, templates), chat=chat)
 
     def encoder(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder:
+        if settings.chat and not settings.chat.templates:
+            return CompletionEncoder(tokenizer_json, settings, fast)
         from lmshard.encode.chat.encoder import ChatEncoder  # which loads Jinja
 
         return ChatEncoder(tokenizer_json, settings, fast)
@@ -136,7 +140,7 @@ class _ChoiceKind(RecordKind):
         passages = passage_fields(fields, recipe.context_field)
         return (*fields, *OTHER_CHOICE_NAMES.values(), *passages, *string.ascii_uppercase)
 
-    def framed_by(self, options: TokenizeOptions) -> tuple[str, ...]:
+    def framed_by(self, options: TokenizeOptions, templates: Templates) -> tuple[str, ...]:
         if options.eos or options.eos_token is not None:
             flag = "--eos" if options.eos else "--eos-token"
             raise LmshardError(f"A question ends in its answer, not an EOS. Leave out {flag}.")

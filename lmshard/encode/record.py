@@ -8,9 +8,22 @@ from lmshard.format.layout import KindName
 from lmshard.lookup import field_of
 
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
-_CHAT_SHAPES = (*((name,) for name in MESSAGE_LISTS), ("instruction", "output"), ("prompt", "completion"))
-_CHAT_EXTRAS = ("input", "history", "system", "tools", "chat_template_kwargs")
-CHAT_COLUMNS = (*(name for shape in _CHAT_SHAPES for name in shape), *_CHAT_EXTRAS)
+ANSWERS = ("completion", "response")
+PREFERENCE_PAIRS = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
+)
+_CHAT_SHAPES = (
+    *((name,) for name in MESSAGE_LISTS),
+    *(("instruction", answer) for answer in ("output", *ANSWERS)),
+    *(("prompt", answer) for answer in ANSWERS),
+    *PREFERENCE_PAIRS,
+)
+VERDICTS = ("label", "kto_tag", "desirable", "is_correct", "correct", "weight")  # on a whole record
+_CHAT_EXTRAS = ("input", "context", "history", "system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+CHAT_COLUMNS = (*(name for shape in _CHAT_SHAPES for name in shape), *_CHAT_EXTRAS, *VERDICTS)
 
 
 class ChatFields(NamedTuple):

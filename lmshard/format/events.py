@@ -20,6 +20,21 @@ NOTES: dict[str, Notice] = {
         "spelled a special token that this tokenizer cannot keep as text, so it became that token"
     ),
     # Chat: the record
+    "unused_text": Notice(
+        "had long text in a field that was not used",
+        "If it belongs to the conversation, name it with --context-field, --prompt-field or --completion-field",
+    ),
+    "partial_weight": Notice("had a message with a weight other than 0 or 1, which was trained in full"),
+    "unclear_flag": Notice(
+        "had a flag on a message that was not followed", "Write it as `train`, true or false, for the whole message"
+    ),
+    "flag_on_other_role": Notice(
+        "marked a message as trained that is not the assistant's, and so was not",
+        "--train-on all trains every message that is not marked otherwise",
+    ),
+    "unclear_label": Notice(
+        "had a label that may name a class, or may mark a bad answer", "To have such records skipped, label them false"
+    ),
     # Chat: its rendering
     "control_token_as_text": Notice("spelled a control token inside a message, which was kept as text"),
     # Multiple choice
@@ -41,6 +56,8 @@ HARMLESS: dict[str, Notice | None] = {
     "missing_field": Notice("lacked the field", "Check --text-field if that is not expected"),
     # Text
     # Chat: the record
+    "labelled_bad": Notice("had a label that marks the answer as bad", "Rename that field if it means something else"),
+    "empty_completion": Notice("had an empty completion"),
     # Chat: its rendering
     # Multiple choice
 }

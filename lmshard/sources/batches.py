@@ -26,6 +26,7 @@ class Reading(Struct, frozen=True):
     encoding: str | None = None
     separator: str | None = None
     guessing: bool = False  # the kind of the records is not known yet
+    other_columns: bool = False  # whether a table's other columns are wanted too, unless they hold binary data
 
     @property
     def text_fields(self) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from lmshard.errors import brief
 from lmshard.format.events import Event
 from lmshard.lookup import find_path
 from lmshard.sources import selection
+from lmshard.sources.arrow_values import holds_json, is_plain, with_json_parsed, without_nulls
 from lmshard.sources.batches import BATCH_BYTES, NOT_UTF8, BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
 
@@ -68,7 +69,13 @@ class _Columns:
             self.paths = [chosen.path] if chosen else []
         else:
             found = (find_path(self._outline, column) for column in reading.columns)
-            self.paths = list(dict.fromkeys(path[:1] for path in found if path))
+            names = [path[0] for path in found if path]
+            if reading.other_columns:
+                names += [
+                    field.name for field in schema if schema.names.count(field.name) == 1 and is_plain(field.type)
+                ]
+            self.paths = [(name,) for name in dict.fromkeys(names)]
+        self._json_columns = [field for field in schema if (field.name,) in self.paths and holds_json(field.type)]
 
     def lacking(self, count: int) -> Iterator[RecordBatch]:
         """Report the next `count` rows as having none of the wanted fields."""
@@ -88,7 +95,10 @@ class _Columns:
             yield selection.keep_texts(self._to_python(column))
         else:
             batch = self._to_python(table.select([path[0] for path in self.paths]))
-            batch.values = [{name: _without_nulls(value) for name, value in record.items()} for record in batch.values]
+            batch.values = [{name: without_nulls(value) for name, value in record.items()} for record in batch.values]
+            for field in self._json_columns:
+                for record in batch.values:
+                    record[field.name] = with_json_parsed(record[field.name], field.type)
             batch.fields = selection.field_names(self._outline)
             yield batch
 
@@ -122,17 +132,6 @@ def _outline(schema: Any) -> dict[str, Any]:
         return [] if pa.types.is_nested(kind) else ""
 
     return {field.name: empty(field.type) for field in schema}
-
-
-def _without_nulls(value: Any) -> Any:
-    """A struct has every key that any row has. Dropping the null ones gives back the JSON that it was made from."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        if value and isinstance(value[0], tuple):  # pyarrow gives a map as a list of pairs
-            return _without_nulls(dict(value))
-        return [_without_nulls(item) for item in value]
-    return value
 
 
 def _read_parquet(

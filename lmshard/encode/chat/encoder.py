@@ -8,8 +8,9 @@ import numpy as np
 from lmshard.encode.chat.backstop import backstop
 from lmshard.encode.chat.budget import Budget, Runaway
 from lmshard.encode.chat.control import ControlTokens
-from lmshard.encode.chat.conversation import Conversation, bad, parse_conversation
+from lmshard.encode.chat.conversation import Conversation, bad
 from lmshard.encode.chat.offsets import Aligner, Span, tokens_under
+from lmshard.encode.chat.shapes import parse_conversation
 from lmshard.encode.chat.template import ChatTemplate, Rendering
 from lmshard.encode.documents import (
     ChatSettings,
@@ -44,6 +45,7 @@ class ChatEncoder:
         assert settings.chat
         self.engine = Engine(tokenizer_json, parse_special=True, fast=fast)
         self._settings = settings
+        self._chat = settings.chat
         self._train_on = settings.chat.train_on
         self._budget = Budget()
         try:
@@ -101,7 +103,7 @@ class ChatEncoder:
             with backstop(self._budget):
                 for row, record in zip(rows, values):
                     try:
-                        rendered.append(self._render(row, parse_conversation(record)))
+                        rendered.append(self._render(row, parse_conversation(record, self._chat)))
                     except BadRecord as error:
                         events.append(Event(row, error.reason, error.detail))
                     except RecursionError:

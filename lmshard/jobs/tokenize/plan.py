@@ -66,8 +66,16 @@ class TokenizePlan:
 
 
 def reading_of(recipe: TokenizeRecipe) -> Reading:
-    columns = KINDS[recipe.kind].columns(recipe)
-    return Reading(recipe.text_field, columns, recipe.format, recipe.encoding, recipe.separator)
+    kind = KINDS[recipe.kind]
+    columns = kind.columns(recipe)
+    return Reading(
+        recipe.text_field,
+        columns,
+        recipe.format,
+        recipe.encoding,
+        recipe.separator,
+        other_columns=kind.looks_at_other_columns,
+    )
 
 
 def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
@@ -81,7 +89,8 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
             f"AutoTokenizer gives other ids for {options.tokenizer} than its tokenizer.json does. lmshard follows "
             f"AutoTokenizer; to follow the file, pass --tokenizer {tokenizer.differs_from_file}"
         )
-    bos_id, eos_id = _framing(options, kind, tokenizer)
+    templates = kind.templates(options, tokenizer)
+    bos_id, eos_id = _framing(options, kind.framed_by(options, templates), tokenizer)
     recipe = TokenizeRecipe(
         kind=kind.name,
         tokenizer=tokenizer.fingerprint,
@@ -103,7 +112,6 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
         bos_id=bos_id,
         eos_id=eos_id,
     )
-    templates = kind.templates(options, tokenizer)
     recipe = kind.completed(recipe, options, tokenizer, templates)
     if kind.name == "choice":
         if recipe.context_field:
@@ -140,11 +148,12 @@ def _guessed_kind(options: TokenizeOptions, inputs: list[Input]) -> KindName:
     return guess_kind(records, choice_fields)
 
 
-def _framing(options: TokenizeOptions, kind: RecordKind, tokenizer: Description) -> tuple[int | None, int | None]:
+def _framing(
+    options: TokenizeOptions, allowed: tuple[str, ...], tokenizer: Description
+) -> tuple[int | None, int | None]:
     """The ids to put before and after each document."""
     bos_id = None if options.bos_token is None else tokenizer.token_id(options.bos_token, "--bos-token")
     eos_id = None if options.eos_token is None else tokenizer.token_id(options.eos_token, "--eos-token")
-    allowed = kind.framed_by(options)
     wants_bos = options.bos
     if wants_bos is None:
         wants_bos = bos_id is not None or bool(tokenizer.prefix)
