@@ -13,7 +13,7 @@ from lmshard.jobs.request import Request, require_same, require_same_rules
 from lmshard.observer import Observer
 from lmshard.runner.executors.slurm.client import cancel_commands
 from lmshard.runner.executors.slurm.rounds import live_jobs
-from lmshard.runner.workspace import JobRecord, Workspace, read_record
+from lmshard.runner.workspace import WORK_FORMAT, JobRecord, Workspace, read_record
 from lmshard.storage import Location
 from lmshard.version import __version__
 
@@ -76,8 +76,11 @@ def _begin_or_resume(out: Location, record: JobRecord | None, request: Request, 
 
 
 def _require_resumable(out: Location, record: JobRecord, request: Request) -> None:
-    if record.version != __version__:
-        raise LmshardError(f"lmshard {record.version} began {out}. Finish with that version, or pass --overwrite.")
+    if (record.version, record.work_format) != (__version__, WORK_FORMAT):
+        raise LmshardError(
+            f"Another release of lmshard ({record.version}, work format {record.work_format}) began {out}, and may "
+            "have read records differently. Finish with that release, or pass --overwrite."
+        )
     if not record.stopped_on_input:
         require_same(out, record.options, record.inputs, request)
         require_same_rules(out, record.digest, request)

@@ -45,7 +45,7 @@ def require_same(out: Location, recipe: Mapping[str, Any], inputs: list[InputEnt
 
 
 def require_same_rules(out: Location, stored: str | None, request: Request) -> None:
-    if stored is not None and stored != request.matching_rules:
+    if stored != request.matching_rules:
         raise LmshardError(f"{out} was made with another --tokenizer: {DIFFERENT_RULES}. {_REMEDY}.")
 
 

@@ -17,6 +17,8 @@ from lmshard.version import __version__
 
 T = TypeVar("T")
 
+# Raise this whenever a task would give another result, or its files change shape. A run resumes only under its own.
+WORK_FORMAT = 2
 PARTS = "parts"  # what one stage hands to the next
 FINISHED = "finished"  # what the job will move into place
 RECORD = "job.json"  # without it, nothing in the work folder is resumed
@@ -36,12 +38,13 @@ class JobRecord(Struct):
     inputs: list[Any] = []
     digest: str | None = None  # of whatever else must be the same on a resume
     settled: dict[str, Any] = {}
+    work_format: int = 1
     stopped_on_input: bool = False
     boot: str | None = None  # of the machine in whose memory alone some parts may be
 
     @classmethod
     def fresh(cls) -> "JobRecord":
-        return cls(__version__, uuid.uuid4().hex[:12])
+        return cls(__version__, uuid.uuid4().hex[:12], work_format=WORK_FORMAT)
 
     @property
     def may_have_lost_parts(self) -> bool:

@@ -241,6 +241,17 @@ def test_unflushed_parts_are_not_trusted_after_a_reboot(tokenize, tmp_path, corp
     assert files(resumed) == files(tokenize(corpus))
 
 
+def test_a_run_of_another_release_is_refused_and_can_be_overwritten(tokenize, tmp_path, monkeypatch):
+    source, out = write(tmp_path / "a.jsonl", jsonl(["a"]) + b"broken\n"), tmp_path / "out"
+    monkeypatch.setattr(workspace, "WORK_FORMAT", 1)
+    assert "bad_records.jsonl" in tokenize.error(source, "--on-error", "skip", out=out)
+    monkeypatch.undo()
+    (out / "lmshard-work/owned.json").unlink()  # which the first release did not write
+    assert "Another release" in tokenize.error(write_jsonl(source, ["a"]), out=out)
+    assert decoded(tokenize(source, "--overwrite", out=out)) == ["a"]
+    assert not (out / "bad_records.jsonl").exists()
+
+
 def test_a_short_run_that_goes_on_to_a_cluster_is_kept_on_other_machines(tokenize, tmp_path, large, monkeypatch):
     broken, out = write(tmp_path / "b.jsonl", "{broken\n"), tmp_path / "out"
     tokenize.error(large, broken, out=out)

@@ -180,11 +180,11 @@ class _CorpusEncoder:
             )
 
 
-def _distinction(item: Input) -> bytes | str | bool:
+def _distinction(item: Input) -> bytes | str | None:
     """What tells an input from another of its name, size and version."""
     if item.pipe:  # it gives other records each time, so no earlier result may be taken for its own
         return os.urandom(8)
-    return item.query or False
+    return item.query
 
 
 def _files_of(unit: Unit) -> str:
