@@ -53,7 +53,11 @@ def _summary(result: Result) -> Iterator[tuple[str, str]]:
 
 def _records(accounting: Result) -> str:
     skipped = accounting["skipped"]
-    text = f"{accounting['records']:,} read = {accounting['documents']:,} written + {sum(skipped.values()):,} skipped"
+    extra = accounting.get("extra_documents", 0)
+    written = f"{accounting['documents'] - extra:,} written"
+    if extra:
+        written += f" (as {accounting['documents']:,} documents)"
+    text = f"{accounting['records']:,} read = {written} + {sum(skipped.values()):,} skipped"
     if skipped:
         text += f" ({_reasons(skipped)})"
     return text

@@ -47,7 +47,7 @@ class EncoderSettings(Struct, frozen=True):
 class Encoded:
     """The documents of a batch. A record that is not in `rows` has an event, unless the run stops before it."""
 
-    rows: Array
+    rows: Array  # with --per-turn, a record's row comes once for each of its documents
     tokens: Array
     lengths: Array
     hashes: Array  # of the content, seeded, and below HASH_END

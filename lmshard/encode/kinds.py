@@ -91,6 +91,8 @@ class _ChatKind(RecordKind):
         return ()
 
     def templates(self, options: TokenizeOptions, tokenizer: Description) -> Templates:
+        if options.per_turn and options.train_on == "all":
+            raise LmshardError("--per-turn trains one answer in each document. Leave out either it or --train-on all.")
         if options.chat_template:
             return {"default": _read_template(options.chat_template)}
         if "default" not in tokenizer.chat_templates:

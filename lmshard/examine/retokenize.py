@@ -1,5 +1,6 @@
 """Read sampled documents from their sources again, and encode them with the reference tokenizer."""
 
+import itertools
 import json
 import random
 from collections import defaultdict
@@ -86,6 +87,10 @@ def _encode_rows(source: str, rows: set[int], reading: Reading, encoder: Encoder
 
 
 def _matches(document: Document, encoded: Encoded, whole: bool) -> bool:
+    """With --per-turn a record has several documents, and this must be one of them."""
     span = slice(None) if whole else slice(document.offset, document.offset + len(document.tokens))
-    same_mask = encoded.mask is None or np.array_equal(encoded.mask[span], document.loss_mask)
-    return same_mask and np.array_equal(encoded.tokens[span], document.tokens)
+    for start, end in itertools.pairwise([0, *np.cumsum(encoded.lengths).tolist()]):
+        same_mask = encoded.mask is None or np.array_equal(encoded.mask[start:end][span], document.loss_mask)
+        if same_mask and np.array_equal(encoded.tokens[start:end][span], document.tokens):
+            return True
+    return False

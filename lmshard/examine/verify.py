@@ -76,7 +76,8 @@ def _check_listing(root: Location, manifest: Manifest) -> Iterator[str]:
 def _accounting_holds(manifest: Manifest) -> bool:
     shards, accounting, packing = manifest["shards"], manifest["accounting"], manifest["packing"]
     tokens = sum(shard["tokens"] - shard["padding"] for shard in shards)
-    if accounting["records"] != accounting["documents"] + sum(accounting["skipped"].values()):
+    written = accounting["documents"] - accounting.get("extra_documents", 0)
+    if accounting["records"] != written + sum(accounting["skipped"].values()):
         return False
     if packing:
         lost = packing["cut_tokens"] + packing["dropped_tokens"]

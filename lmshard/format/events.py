@@ -37,6 +37,20 @@ NOTES: dict[str, Notice] = {
     ),
     # Chat: its rendering
     "control_token_as_text": Notice("spelled a control token inside a message, which was kept as text"),
+    "message_dropped": Notice(
+        "had a message whose text the chat template leaves out", "Pass a --chat-template that writes it"
+    ),
+    "reasoning_dropped": Notice(
+        "had reasoning that the chat template leaves out", "To train on it, pass a --chat-template that writes it"
+    ),
+    "earlier_reasoning_dropped": Notice(
+        "had reasoning in an earlier turn, which the chat template leaves out",
+        "Pass --per-turn to train each turn with its reasoning",
+    ),
+    "tool_definition_dropped": Notice(
+        "had a tool definition that the chat template leaves out", "Pass a --chat-template that writes tools"
+    ),
+    "empty_turn_left_out": Notice("had an answer with nothing to train on, of which --per-turn made no document"),
     # Multiple choice
     "null_choice": Notice(
         "had a null before the last choice, which was left out",
@@ -59,6 +73,7 @@ HARMLESS: dict[str, Notice | None] = {
     "labelled_bad": Notice("had a label that marks the answer as bad", "Rename that field if it means something else"),
     "empty_completion": Notice("had an empty completion"),
     # Chat: its rendering
+    "empty_answer": Notice("would have trained nothing but an end of turn"),
     # Multiple choice
 }
 # The record stops the run whatever --on-error says, since the fault is not its own and would cost time on every record.

@@ -51,7 +51,11 @@ class EngineEntry(TypedDict):
     fallback: str | None  # why the fast engine was not used, though it was asked for
 
 
-class Accounting(TypedDict):
+class _PerTurnAccounting(TypedDict, total=False):
+    extra_documents: int  # those after the first of each record; absent if there are none
+
+
+class Accounting(_PerTurnAccounting):
     records: int
     documents: int
     tokens: int

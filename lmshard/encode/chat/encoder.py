@@ -9,9 +9,12 @@ from lmshard.encode.chat.backstop import backstop
 from lmshard.encode.chat.budget import Budget, Runaway
 from lmshard.encode.chat.control import ControlTokens
 from lmshard.encode.chat.conversation import Conversation, bad
-from lmshard.encode.chat.offsets import Aligner, Span, tokens_under
+from lmshard.encode.chat.dialect import Dialect
+from lmshard.encode.chat.drafts import NO_ANSWER, Draft, Drafter
+from lmshard.encode.chat.offsets import Aligner, tokens_under
 from lmshard.encode.chat.shapes import parse_conversation
-from lmshard.encode.chat.template import ChatTemplate, Rendering
+from lmshard.encode.chat.template import ChatTemplate
+from lmshard.encode.chat.vocabulary import structure, vocabulary_warnings
 from lmshard.encode.documents import (
     ChatSettings,
     Encoded,
@@ -27,74 +30,72 @@ from lmshard.errors import LmshardError
 from lmshard.format.events import RUNAWAY_TEMPLATE, BadRecord, Event
 from lmshard.format.layout import Array
 
-_NOTHING = "the conversation has no assistant turn to train on. Remove it, or pass --train-on all"
 _FIX_TEMPLATE = "Fix the template, or pass another with --chat-template"
 
 
 class _Rendered(NamedTuple):
     row: int
-    text: str
-    spans: list[Span]
+    drafts: list[Draft]  # several only with --per-turn
+    notes: dict[str, str]
     disguised: bool
 
 
 class ChatEncoder:
-    warnings: Sequence[str] = ()
-
     def __init__(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> None:
         assert settings.chat
         self.engine = Engine(tokenizer_json, parse_special=True, fast=fast)
         self._settings = settings
         self._chat = settings.chat
-        self._train_on = settings.chat.train_on
+        self._trains_all = settings.chat.train_on == "all"
         self._budget = Budget()
         try:
             with backstop(self._budget):
-                self._templates = self._learned_templates(settings.chat)
-                structure = self._templates["default"].structure()
+                self._drafters = self._new_drafters(settings.chat)
+                default = self._drafters["default"].dialect
+                self._control = ControlTokens(self.engine, structure(default))
+                self.warnings: Sequence[str] = vocabulary_warnings(default, self.engine, not self._trains_all)
         except Runaway as error:
             raise LmshardError(f"On a plain question and answer, the chat template {error}. {_FIX_TEMPLATE}.") from None
-        self._control = ControlTokens(self.engine, structure)
         self._aligner = Aligner(self.engine)
 
-    def _learned_templates(self, chat: ChatSettings) -> dict[str, ChatTemplate]:
-        variables = dict(chat.variables)
-        templates = {name: ChatTemplate(source, variables, chat.now, self._budget) for name, source in chat.templates}
-        if self._train_on != "all":
-            for template in templates.values():
-                template.learn_turns([token.content for token in self.engine.added_tokens.values()])
-        return templates
+    def _new_drafters(self, chat: ChatSettings) -> dict[str, Drafter]:
+        added_tokens = [token.content for token in self.engine.added_tokens.values()]
+        drafters = {}
+        for name, source in chat.templates:
+            template = ChatTemplate(source, dict(chat.variables), chat.now, self._budget)
+            drafters[name] = Drafter(Dialect(template), chat, added_tokens)
+        return drafters
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
         rendered, events = self._render_all(rows, values)
-        texts = [item.text for item in rendered]
+        texts = [draft.text for item in rendered for draft in item.drafts]
         hashes = content_hashes(texts, self._settings.seed)
         flat = engine.encode(texts, hashes)
-        events += too_long_events([item.row for item in rendered], flat)
+        fast_ids = np.split(flat.ids, np.cumsum(flat.lengths)[:-1])
 
-        kept, documents, masks = [], [], []
-        for place, (item, fast_ids) in enumerate(zip(rendered, np.split(flat.ids, np.cumsum(flat.lengths)[:-1]))):
-            if place in flat.too_long:
-                continue
+        numbers, hashed, documents, masks = [], [], [], []
+        stop = 0
+        for item in rendered:
+            start, stop = stop, stop + len(item.drafts)
             try:
-                ids, mask = self._masked(item, fast_ids)
-            except TooLong as error:
+                if flat.too_long and any(place in flat.too_long for place in range(start, stop)):
+                    raise TooLong
+                masked = [self._masked(*pair, item.disguised) for pair in zip(item.drafts, fast_ids[start:stop])]
+            except (TooLong, BadRecord) as error:
                 events.append(Event(item.row, error.reason, error.detail))
                 continue
-            if not mask[1:].any():
-                events.append(Event(item.row, "nothing_to_train", _NOTHING))
-                continue
-            if item.disguised:
-                events.append(Event(item.row, "control_token_as_text"))
-            kept.append(place)
-            documents.append(ids)
-            masks.append(mask)
+            events += [Event(item.row, reason, detail) for reason, detail in item.notes.items()]
+            for ids, mask in masked:
+                numbers.append(item.row)
+                hashed.append(stop - 1)  # one hash for all turns of a conversation keeps them in one split
+                documents.append(ids)
+                masks.append(mask)
         lengths = np.array([len(ids) for ids in documents], np.int64)
         no_ids, no_mask = flat.ids[:0], np.zeros(0, bool)  # for a batch that keeps nothing
         tokens, _ = frame(np.concatenate([no_ids, *documents]), lengths, self._settings.dtype, None, None)
         columns = {"first_trained": np.array([mask[1:].argmax() + 1 for mask in masks], np.int64)}
-        numbers = row_array([rendered[place].row for place in kept])
-        return Encoded(numbers, tokens, lengths, hashes[kept], np.concatenate([no_mask, *masks]), columns, events)
+        mask = np.concatenate([no_mask, *masks])
+        return Encoded(row_array(numbers), tokens, lengths, hashes[hashed], mask, columns, events)
 
     def _render_all(self, rows: Sequence[int], values: list[Any]) -> tuple[list[_Rendered], list[Event]]:
         """It stops at a record on which the template runs away, and so does the run: each could cost seconds."""
@@ -113,15 +114,17 @@ class ChatEncoder:
             events.append(Event(row, RUNAWAY_TEMPLATE, detail))
         return rendered, events
 
-    def _masked(self, item: _Rendered, ids: Array) -> tuple[Array, Array]:
-        if item.disguised:
-            ids, offsets = self._control.encode(item.text)
-            trained = tokens_under(offsets, item.spans)
+    def _masked(self, draft: Draft, ids: Array, disguised: bool) -> tuple[Array, Array]:
+        if disguised:
+            ids, offsets = self._control.encode(draft.text)
+            ranges = tokens_under(offsets, draft.spans)
         else:
-            trained = self._aligner.align(item.text, ids, item.spans) if item.spans else []
-        mask = np.full(len(ids), self._train_on == "all")
-        for first, last in trained:
-            mask[first:last] = True
+            ranges = self._aligner.align(draft.text, ids, draft.spans) if draft.spans else []
+        mask = np.full(len(ids), self._trains_all)
+        for first, last in ranges:
+            mask[first:last] = not self._trains_all
+        if not mask[1:].any():
+            raise BadRecord("nothing_to_train", NO_ANSWER)
         return ids, mask
 
     def _render(self, row: int, conversation: Conversation) -> _Rendered:
@@ -133,36 +136,17 @@ class ChatEncoder:
             conversation = conversation._replace(
                 **{name: self._control.disguise(getattr(conversation, name)) for name in hidden}
             )
-        template = self._templates["tool_use" if conversation.tools and "tool_use" in self._templates else "default"]
-        rendering = template.render(conversation)
-        _require_rendered(conversation, rendering)
-        try:
-            rendering.text.encode()
-        except UnicodeEncodeError:
-            raise bad("a JSON string inside the record has a lone surrogate escape. Fix the record") from None
-        if disguised and "\\udbfc" in rendering.text:
-            raise bad("a tool call spells a control token, which this template would garble. Remove it")
-        return _Rendered(row, rendering.text, self._trained_spans(template, conversation, rendering), disguised)
-
-    def _trained_spans(self, template: ChatTemplate, conversation: Conversation, rendering: Rendering) -> list[Span]:
-        if self._train_on == "all":
-            return []
-        answers = list(template.answers(conversation, rendering))
-        if self._train_on == "last" and answers:
-            last_message, _ = answers[-1]
-            answers = [(message, span) for message, span in answers if message == last_message]
-        return sorted((start, end) for _, (start, end) in answers if start < end)
-
-
-def _require_rendered(conversation: Conversation, rendering: Rendering) -> None:
-    """A template that knows nothing of tools writes an empty turn for a call, which would teach the model silence."""
-    for place, message in enumerate(conversation.messages):
-        start, end = rendering.turns.get(place, (0, len(rendering.text)))
-        for call in message.get("tool_calls", ()):
-            name = call["function"]["name"]
-            if name.isascii() and rendering.text.find(name, start, end) < 0:
-                raise BadRecord(
-                    "template_drops_tool_call",
-                    f"the chat template leaves out the call of {name!r:.60}. Pass one that writes tool calls with "
-                    "--chat-template",
-                )
+        drafter = self._drafters["tool_use" if conversation.tools and "tool_use" in self._drafters else "default"]
+        drafts, notes = drafter.drafts(conversation)
+        for draft in drafts:
+            try:
+                draft.text.encode()
+            except UnicodeEncodeError:
+                raise bad("a JSON string inside the record has a lone surrogate escape. Fix the record") from None
+            if disguised and "\\udbfc" in draft.text:
+                raise bad("a tool call spells a control token, which this template would garble. Remove it")
+        if disguised:
+            notes["control_token_as_text"] = ""
+        for reason, detail in conversation.notes:
+            notes.setdefault(reason, detail)
+        return _Rendered(row, drafts, notes, disguised)

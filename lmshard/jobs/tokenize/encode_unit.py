@@ -15,7 +15,7 @@ from lmshard.encode.kinds import load_encoder
 from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Choice
-from lmshard.jobs.tokenize.parts import FileEvent, PartStore, finish_part, laid_end_to_end
+from lmshard.jobs.tokenize.parts import FileEvent, PartStore, count_records, finish_part, laid_end_to_end
 from lmshard.runner.task import Report
 from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
@@ -48,6 +48,7 @@ class PartSummary(Struct, array_like=True, gc=False):
     tokens: int
     documents: int
     events: dict[str, int]
+    extra_documents: int = 0  # those after the first of each record
 
 
 class FileSummary(Struct, array_like=True, gc=False):
@@ -138,7 +139,7 @@ def _events(batch: RecordBatch, encoded: Encoded) -> list[Event]:
 
 def _tally(file: FileSummary, batch: RecordBatch, encoded: Encoded, events: list[Event]) -> None:
     reasons = Counter(event.reason for event in events)
-    file.with_field += len(encoded.rows) + reasons["blank"] + reasons["null"]
+    file.with_field += len(encoded.rows) + reasons["blank"] + reasons["null"] + reasons["empty_answer"]
     file.without_field += reasons["missing_field"]
     if reasons["missing_field"] and not file.fields:
         whole_records = (value for value in batch.values if isinstance(value, dict))
@@ -200,6 +201,8 @@ class _PartWriter(ExitStack):
     def _finish(self, error_type: object, *_: object) -> None:
         assert self._file
         if error_type is None:
-            finish_part(self._file, laid_end_to_end(np.concatenate(self._entries)), self._masks, self._events)
+            entries = np.concatenate(self._entries)
+            finish_part(self._file, laid_end_to_end(entries), self._masks, self._events)
+            self._summaries[-1].extra_documents = len(entries) - count_records(entries)
             self._summaries[-1].events = dict(Counter(event.reason for _, event in self._events))
         self._file = None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad, notice_of
 from lmshard.format.manifest import Accounting
 from lmshard.jobs.tokenize.encode_unit import Fault, FileSummary, Limits, PartSummary, UnitSummary
-from lmshard.jobs.tokenize.parts import Part, PartStore, Slice
+from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, count_records
 from lmshard.runner.workspace import BadInput
 from lmshard.sources.batches import Reading
 from lmshard.sources.inputs import Input, Unit
@@ -40,6 +40,8 @@ class _Kept(NamedTuple):
     last: int
     tokens: int
     events: Counter[str]
+    records: int  # that have a document among those kept
+    passed_over: int  # records of which --skip-docs takes every document
     end: _RowOfFile | None = None  # the first record that is not counted, if the limits end in this part
 
 
@@ -54,7 +56,7 @@ class Ledger:
         self.slices: list[Slice] = []
         self._counts: Counter[str] = Counter()
         self.examples: dict[str, str] = {}  # the first record with each reason that is warned of
-        self._documents = self._tokens = 0
+        self._written_records = self._documents = self._tokens = 0
         self._with_bad_records: list[tuple[str, _Numbering, _RowOfFile | None]] = []
         self._file = -1  # the one in hand
         self._so_far = FileSummary()  # of that file, over its units
@@ -126,7 +128,8 @@ class Ledger:
         if unseen := {reason for reason in kept.events if notice_of(reason) and reason not in self.examples}:
             self._find_examples(part.name, numbering, kept.first, unseen)
         documents = kept.last - kept.first
-        self._counts += kept.events + Counter(skip_docs=kept.first)
+        self._counts += kept.events + Counter(skip_docs=kept.passed_over)
+        self._written_records += kept.records
         self._documents += documents
         self._tokens += kept.tokens
         self.limits = self.limits.after(kept.first, documents, kept.tokens)
@@ -139,15 +142,16 @@ class Ledger:
     def _kept_of(self, part: PartSummary) -> _Kept:
         """The part itself is read only if a limit may fall within it."""
         limits = self.limits
+        records = part.documents - part.extra_documents
         if 0 < part.documents <= limits.skip:
             events = Counter({reason: count for reason, count in part.events.items() if reason not in NOTES})
-            return _Kept(part.documents, part.documents, 0, events)
+            return _Kept(part.documents, part.documents, 0, events, 0, records)
         first = min(limits.skip, part.documents)
         meets_documents = limits.documents is not None and part.documents - first >= limits.documents
         meets_tokens = limits.tokens is not None and part.tokens >= limits.tokens
         if first or meets_documents or meets_tokens:
             return self._cut(Part(self._store, part.name), first)
-        return _Kept(0, part.documents, part.tokens, Counter(part.events))
+        return _Kept(0, part.documents, part.tokens, Counter(part.events), records, 0)
 
     def _cut(self, part: Part, first: int) -> _Kept:
         limits, index = self.limits, part.index
@@ -161,7 +165,9 @@ class Ledger:
             return _RowOfFile(int(index["file"][document]), int(index["row"][document]))
 
         end = None
-        if last - first == limits.documents or tokens == limits.tokens:  # met exactly: nothing later is looked at
+        is_met_exactly = last - first == limits.documents or tokens == limits.tokens  # nothing later is looked at
+        ends_within_record = first < last < len(index) and row_of(last - 1) == row_of(last)
+        if is_met_exactly or ends_within_record:
             file, row = row_of(last - 1)
             end = _RowOfFile(file, row + 1)
         elif last < len(index):
@@ -172,7 +178,8 @@ class Ledger:
             is_of_skipped_document = event.reason in NOTES and (file, event.row) < row_of(first)
             if not is_past_end and not is_of_skipped_document:
                 events[event.reason] += 1
-        return _Kept(first, last, tokens, events, end)
+        passed_over = count_records(index[: first + 1]) - 1 if first else 0
+        return _Kept(first, last, tokens, events, count_records(index[first:last]), passed_over, end)
 
     def _find_examples(self, name: str, numbering: _Numbering, first_kept: int, reasons: set[str]) -> None:
         part = Part(self._store, name)
@@ -211,10 +218,13 @@ class Ledger:
     def accounting(self) -> Accounting:
         counts = dict(sorted(self._counts.items()))
         skipped = {reason: count for reason, count in counts.items() if reason not in NOTES}
-        return {
-            "records": self._documents + sum(skipped.values()),
+        accounting: Accounting = {
+            "records": self._written_records + sum(skipped.values()),
             "documents": self._documents,
             "tokens": self._tokens,
             "skipped": skipped,
             "notes": {reason: count for reason, count in counts.items() if reason in NOTES},
         }
+        if self._documents > self._written_records:
+            accounting["extra_documents"] = self._documents - self._written_records
+        return accounting

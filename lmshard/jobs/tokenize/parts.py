@@ -129,6 +129,14 @@ def finish_part(file: BinaryIO, entries: Array, masks: Iterable[Array], events: 
     file.write(np.diff(ends, prepend=0).astype("<i8").tobytes())
 
 
+def count_records(entries: Array) -> int:
+    """Of index entries in source order. A record's documents are next to each other, and in one part."""
+    if not len(entries):
+        return 0
+    files, rows = entries["file"], entries["row"]
+    return 1 + int(np.count_nonzero((rows[1:] != rows[:-1]) | (files[1:] != files[:-1])))
+
+
 def laid_end_to_end(entries: Array) -> Array:
     """Index entries for documents that are copied, in this order, to a new file."""
     moved = entries.copy()

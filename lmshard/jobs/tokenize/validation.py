@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from lmshard.encode.documents import HASH_END
 from lmshard.format.layout import Array
-from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, part_names, total_tokens
+from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, count_records, part_names, total_tokens
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
 
@@ -49,6 +49,8 @@ def split_head(store: PartStore, slices: list[Slice], target: int) -> Division:
             entries = Part(store, piece.part).entries(piece)
             ends = entries["end"] - entries["start"][0]
             count = int(ends.searchsorted(target - before)) + 1
+            while count < len(entries) and count_records(entries[count - 1 : count + 1]) == 1:
+                count += 1  # the turns of one conversation stay together
             tokens = int(ends[count - 1])
             cut = piece.first + count
             head = replace(piece, tokens=tokens, documents=count, last=cut)

@@ -1,0 +1,142 @@
+"""Give each template its messages in the form that it takes."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from lmshard.encode.chat import probes
+from lmshard.encode.chat.conversation import REASONING, Conversation, Message
+from lmshard.encode.chat.template import ChatTemplate
+from lmshard.encode.chat.tracer import Rendering
+from lmshard.format.events import BadRecord
+
+_NAMES_DEVELOPER = re.compile(r"""["']developer["']""")
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+class _CallForm(NamedTuple):
+    arguments: Literal["object", "string", "as given"] = "object"
+    null_content: bool = False  # some templates write a call only if its message's content is null
+
+
+class Dialect:
+    """A template, and what it takes. Each trait is learned from a made-up conversation when it is first needed."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+
+    def render(self, conversation: Conversation, generation_prompt: bool = False) -> Rendering:
+        messages = conversation.messages
+        if any(message["role"] == "developer" for message in messages) and not self._has_developer:
+            messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
+        if any("tool_calls" in message for message in messages) and self._call_form != _CallForm():
+            messages = _with_calls_as(self._call_form, messages, conversation.argument_strings)
+        if self._takes_parts:
+            messages = _with_parts(messages)
+        if messages is not conversation.messages:
+            conversation = conversation._replace(messages=messages)
+        return self.template.render(conversation, generation_prompt)
+
+    def text_of(self, probe: Conversation, generation_prompt: bool = False) -> str:
+        """Empty if the template refuses it."""
+        try:
+            return self.render(probe, generation_prompt).text
+        except BadRecord:
+            return ""
+
+    def spells(self, text: str) -> bool:
+        """Whether the template may write this of its own accord."""
+        return text in self._own_text
+
+    @cached_property
+    def _own_text(self) -> str:
+        """Its source would hold words that it never writes, and miss those that come from variables."""
+        tools = [{"type": "function", "function": {"name": "", "description": "", "parameters": _NO_PARAMETERS}}]
+        thinking = probes.said("assistant", probes.TEXTS[1]) | dict.fromkeys(REASONING, probes.THOUGHT)
+        samples = [probes.of(*probes.plain(1).messages, thinking), probes.tool_use(4)._replace(tools=tools)]
+        return "\0".join([*map(self.text_of, samples), "system developer user assistant tool ipython"])
+
+    @cached_property
+    def writes_every_call(self) -> bool:
+        """With its arguments, and also where a message has several."""
+        text = self.text_of(probes.of(probes.said("user", probes.TEXTS[0]), probes.calling(0, 1, 2)))
+        return all(_holds_call(text, number) for number in range(3))
+
+    @cached_property
+    def writes_call_arguments(self) -> bool:
+        return _holds_call(self.text_of(probes.tool_use(2)), 0)
+
+    @cached_property
+    def writes_last_reasoning(self) -> bool:
+        return self._writes_reasoning_of(probes.said("assistant", probes.TEXTS[1]))
+
+    @cached_property
+    def writes_last_reasoning_before_calls(self) -> bool:
+        return self._writes_reasoning_of(probes.calling(0))
+
+    def _writes_reasoning_of(self, answer: Message) -> bool:
+        answer = answer | dict.fromkeys(REASONING, probes.THOUGHT)
+        return probes.THOUGHT in self.text_of(probes.of(probes.said("user", probes.TEXTS[0]), answer))
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        messages = probes.plain(2).messages
+        if probes.TEXTS[1] in self._as_given(messages):
+            return False
+        return probes.TEXTS[1] in self._as_given(_with_parts(messages))
+
+    @cached_property
+    def _has_developer(self) -> bool:
+        """A template that prints any role's name has no such role: its model has never seen that header."""
+        if not _NAMES_DEVELOPER.search(self.template.source):
+            return False
+        messages = [probes.said("developer", probes.INSTRUCTION), *probes.plain(2).messages]
+        return probes.INSTRUCTION in self._as_given(_with_parts(messages) if self._takes_parts else messages)
+
+    @cached_property
+    def _call_form(self) -> _CallForm:
+        for null_content in (False, True):
+            for form in (_CallForm("object", null_content), _CallForm("string", null_content)):
+                messages = _with_calls_as(form, probes.tool_use(2).messages, {})
+                text = self._as_given(_with_parts(messages) if self._takes_parts else messages)
+                if str(probes.call(0)["function"]["arguments"]) in text:  # it prints an object as Python does
+                    return form._replace(arguments="as given")
+                if _holds_call(text, 0):
+                    return form
+        return _CallForm()
+
+    def _as_given(self, messages: list[Message]) -> str:
+        try:
+            return self.template.render(probes.of(*messages)).text
+        except BadRecord:
+            return ""
+
+
+def _holds_call(text: str, number: int) -> bool:
+    function = probes.call(number)["function"]
+    return function["name"] in text and function["arguments"]["key"] in text
+
+
+def _with_parts(messages: list[Message]) -> list[Message]:
+    return [{**message, "content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+
+
+def _with_calls_as(form: _CallForm, messages: list[Message], strings: dict[tuple[int, int], str]) -> list[Message]:
+    result = list(messages)
+    for place, message in enumerate(messages):
+        if not message.get("tool_calls"):
+            continue
+        calls = [_call_as(form, call, strings.get((place, n))) for n, call in enumerate(message["tool_calls"])]
+        result[place] = {**message, "tool_calls": calls}
+        if form.null_content and not message["content"]:
+            result[place]["content"] = None
+    return result
+
+
+def _call_as(form: _CallForm, call: dict[str, Any], string: str | None) -> dict[str, Any]:
+    if string is None and form.arguments == "string":
+        string = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    if string is None or form.arguments == "object":
+        return call
+    return {**call, "function": {**call["function"], "arguments": string}}
