@@ -14,6 +14,7 @@ DEPTH = 100  # of calls
 _ITEM_CHARACTERS = 8  # what a number, or a place in a list, counts as
 _CHARACTERS_A_STEP = 1024  # making a long value is work too
 _MOST_REMEMBERED = 64
+_TEXTS = (str, bytes)
 _CONTAINERS = (list, tuple, set, MappingView)
 
 
@@ -23,7 +24,7 @@ class Runaway(BaseException):
 
 def size_of(value: Any) -> int:
     """Roughly the characters that printing it would take. A value that it holds twice counts twice."""
-    if isinstance(value, str | bytes):
+    if isinstance(value, _TEXTS):
         return len(value)
     if isinstance(value, dict):
         return _size_of_items(value) + _size_of_items(value.values())

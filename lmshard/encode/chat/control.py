@@ -16,6 +16,7 @@ from lmshard.format.layout import Array
 _PRIVATE = range(0x10F000, 0x10FFFE)
 _ANY_PRIVATE = re.compile(f"[{chr(_PRIVATE[0])}-{chr(_PRIVATE[-1])}]")
 _MATCHES_NOTHING = "(?!)"
+_NESTED = (dict, list)
 
 
 class _AliasedTokenizer(NamedTuple):
@@ -35,11 +36,11 @@ def _alias(number: int, length: int, letters: list[str]) -> str:
 
 def _strings_in(value: Any, found: list[str]) -> list[str]:
     """Add every string in a nested value to `found`, keys included."""
-    items = (*value.keys(), *value.values()) if isinstance(value, dict) else value
+    items = (*value, *value.values()) if isinstance(value, dict) else value
     for item in items:
         if isinstance(item, str):
             found.append(item)
-        elif isinstance(item, dict | list):
+        elif isinstance(item, _NESTED):
             _strings_in(item, found)
     return found
 
@@ -62,7 +63,9 @@ class ControlTokens:
 
     def spelled_in(self, conversation: Conversation) -> bool:
         text = "\0".join(_strings_in(conversation, []))
-        if not any(opening in text for opening in self._openings) or not self._pattern.search(text):
+        if not any(opening[0] in text and opening in text for opening in self._openings) or not self._pattern.search(
+            text
+        ):
             return False
         if _ANY_PRIVATE.search(text):
             raise bad("a message holds both a control token and a character above U+10F000. Remove one")

@@ -20,6 +20,9 @@ class _CallForm(NamedTuple):
     null_content: bool = False  # some templates write a call only if its message's content is null
 
 
+_USUAL_FORM = _CallForm()
+
+
 class Dialect:
     """A template, and what it takes. Each trait is learned from a made-up conversation when it is first needed."""
 
@@ -28,9 +31,9 @@ class Dialect:
 
     def render(self, conversation: Conversation, generation_prompt: bool = False) -> Rendering:
         messages = conversation.messages
-        if any(message["role"] == "developer" for message in messages) and not self._has_developer:
+        if "developer" in [message["role"] for message in messages] and not self._has_developer:
             messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
-        if any("tool_calls" in message for message in messages) and self._call_form != _CallForm():
+        if any("tool_calls" in message for message in messages) and self._call_form != _USUAL_FORM:
             messages = _with_calls_as(self._call_form, messages, conversation.argument_strings)
         if self._takes_parts:
             messages = _with_parts(messages)
@@ -104,7 +107,7 @@ class Dialect:
                     return form._replace(arguments="as given")
                 if _holds_call(text, 0):
                     return form
-        return _CallForm()
+        return _USUAL_FORM
 
     def _as_given(self, messages: list[Message]) -> str:
         try:

@@ -1,6 +1,7 @@
 """Conversations to documents with loss masks."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,7 @@ class ChatEncoder:
         texts = [draft.text for item in rendered for draft in item.drafts]
         hashes = content_hashes(texts, self._settings.seed)
         flat = engine.encode(texts, hashes)
-        fast_ids = np.split(flat.ids, np.cumsum(flat.lengths)[:-1])
+        fast_ids = [flat.ids[start:end] for start, end in pairwise([0, *np.cumsum(flat.lengths).tolist()])]
 
         numbers, hashed, documents, masks = [], [], [], []
         stop = 0

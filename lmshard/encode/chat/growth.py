@@ -40,6 +40,8 @@ def _tabs_expanded(text: Any, tabsize: int = 8) -> int:
 
 
 def _as_json(value: Any, /, *args: Any, **kwargs: Any) -> int:
+    if not args and not kwargs:
+        return 0
     separators = kwargs.get("separators") or (args[2] if len(args) > 2 else None) or ()
     indent = kwargs.get("indent") or (args[1] if len(args) > 1 else None)
     widest = _widest(value, indent, *separators)

@@ -23,10 +23,26 @@ class Omission(NamedTuple):
 
 def find_omissions(dialect: Dialect, conversation: Conversation, rendering: Rendering, first: int) -> list[Omission]:
     """Of the messages from the place `first` on, and of the tools if that is 0."""
-    doubtful = _doubtful_tools(dialect, conversation, rendering) if conversation.tools and not first else []
+    doubtful = []
     for place in range(first, len(conversation.messages)):
-        if not _is_plainly_there(conversation.messages[place], rendering, place):
-            doubtful += _doubtful_items(dialect, conversation, rendering, place)
+        if _is_plainly_there(conversation.messages[place], rendering, place):
+            continue
+        for item in _doubtful_items(dialect, conversation, rendering, place):
+            if item.kind == "call" and not dialect.writes_call_arguments and item.text not in rendering.text:
+                return [Omission(item, True)]  # the record is bad, whatever else is left out
+            doubtful.append(item)
+    tools = conversation.tools if conversation.tools and not first else []
+    if tools and "tools" not in dialect.template.source:
+        unread = [Omission(tool_item(tool, place), True) for place, tool in enumerate(tools)]
+        return unread + _omitted(dialect, conversation, rendering, doubtful)
+    if tools:
+        doubtful += _doubtful_tools(dialect, conversation, rendering)
+    return _omitted(dialect, conversation, rendering, doubtful)
+
+
+def _omitted(
+    dialect: Dialect, conversation: Conversation, rendering: Rendering, doubtful: list[ChatItem]
+) -> list[Omission]:
     if not doubtful:
         return []
     try:
@@ -52,11 +68,16 @@ def _turn_of(item: ChatItem, rendering: Rendering) -> str:
 
 
 def _is_plainly_there(message: Message, rendering: Rendering, place: int) -> bool:
-    """The usual case, kept quick: a question or an answer that is only text."""
-    if message["role"] not in ("user", "assistant") or "tool_calls" in message or "reasoning_content" in message:
+    """The usual case, kept quick: a message that is only text."""
+    if "tool_calls" in message or "reasoning_content" in message:
         return False
-    start, end = rendering.turns.get(place, (0, 0))
     content = message["content"]
+    if len(content) < _SHORT and message["role"] not in ("user", "assistant"):
+        return False
+    if place == 0 and 0 not in rendering.turns:  # a system prompt is often written before the loop
+        start, end = 0, rendering.turns.get(1, (0, 0))[0]
+    else:
+        start, end = rendering.turns.get(place, (0, 0))
     return rendering.text.find(content.strip(), start, end) >= 0 and END_OF_REASONING not in content
 
 

@@ -36,6 +36,7 @@ class ChatTemplate:
             self.has_tags = had_tags and not has_generation(tree)
             tree.set_environment(sandbox).set_lineno(1)
             self._template = sandbox.from_string(tree)
+            self._template.globals = dict(self._template.globals)  # each rendering copies them; a ChainMap is slow
         except Exception as error:
             raise LmshardError(
                 f"The chat template does not compile ({brief(error)}). Fix it, or pass another with --chat-template."

@@ -93,8 +93,9 @@ class TracedAnswers:
             raise no_span(place)
         start, end = rendering.turns[place]
         header = _opening(self._headers, text, start, end)
-        if header is None and place:
-            header = _opening(self._headers_after(messages[place - 1]["role"]), text, start, end)
+        if not header and place:
+            going_on = _opening(self._headers_after(messages[place - 1]["role"]), text, start, end)
+            header = header if going_on is None else going_on
         trailer = _closing(self._trailers, text, start, end)
         if trailer is None and "tool_calls" in messages[place]:
             trailer = _closing(self._tool_turns.trailers, text, start, end)
@@ -141,7 +142,8 @@ class TracedAnswers:
         prompted = self._dialect.text_of(probes.tool_use(3), generation_prompt=True)
         header = _shared_start(prompted, text)[turns[3][0] :]
         before_answer = text[slice(*turns[3])].partition(probes.TEXTS[1])[0]
-        headers = (header,) if header or not before_answer.strip() else ()
+        opens_turn = any(each.strip() and each in before_answer for each in self._headers)
+        headers = (header, "") if header.strip() == before_answer.strip() and not opens_turn else ()
         call_turn = text[slice(*turns[1])]
         if probes.RESULT not in call_turn:
             return _ToolTurns(headers, ("",) if call_turn == call_turn.rstrip() else ())
@@ -192,6 +194,9 @@ def _headers(prompt: str, before: str, earlier: str) -> list[str]:
         return [before if before.strip() else ""]
     if earlier.endswith(prompt):  # the user's turn has written it
         return [""]
+    opening = TAG.match(prompt)
+    if opening and not before and opening[0] in earlier and not TAG.sub("", earlier.rpartition(opening[0])[2]):
+        return [""]  # the user's turn has written it, with another tag for the reasoning
     for form in (prompt, prompt.lstrip()):
         # A prompt may go on to open a reasoning block, which a turn without reasoning lacks or closes.
         shared = _shared_start(form, before)

@@ -149,9 +149,10 @@ def _tokenizer_entry(plan: TokenizePlan) -> TokenizerEntry:
 
 def _warn_of_records(corpus: Corpus, options: TokenizeOptions, observer: Observer) -> None:
     skipped, notes = corpus.accounting["skipped"], corpus.accounting["notes"]
+    noted = "record" if "extra_documents" in corpus.accounting else "document"  # notes count records
     for reason, count in (skipped | notes).items():
         if notice := notice_of(reason):
-            subject = counted(count, "document") if reason in notes else f"Skipped {counted(count, 'record')} that"
+            subject = counted(count, noted) if reason in notes else f"Skipped {counted(count, 'record')} that"
             sentences = [f"{subject} {notice.what}", notice.remedy]
             if reason in corpus.examples:
                 sentences.insert(1, f"The first is {corpus.examples[reason]}")
