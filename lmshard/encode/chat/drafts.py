@@ -88,7 +88,8 @@ class Drafter:
         return _merged(spans)
 
     def _turn_by_turn(self, conversation: Conversation, places: list[int]) -> Drafts:
-        documents, notes, left_out = [], {}, []
+        documents, left_out = [], []
+        notes: dict[str, str] = {}
         first = 0
         for place in places:
             so_far = conversation._replace(messages=conversation.messages[: place + 1])

@@ -65,7 +65,7 @@ class Tracer:
         return None
 
     def _wrote(self, place: int, span: Span) -> None:
-        enclosing = self._open and [outer for outer, _ in self._open if outer is not None]
+        enclosing = [outer for outer, _ in self._open if outer is not None] if self._open else []
         if not enclosing and place == _COPY:
             self._copies.append(span)
         elif not enclosing:
