@@ -5,13 +5,16 @@ Each takes the options of the command of its name, and has `work.perform` do the
 
 from __future__ import annotations
 
+import sys
+import warnings
 from pathlib import Path
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from lmshard.api.relay import perform_in_child
 from lmshard.api.signatures import check_keywords, show_keywords
 from lmshard.display.phrases import counted, safe
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, LmshardWarning
 from lmshard.format.manifest import Packing
 from lmshard.options.commands import ExportFormat, ExportOptions, PackOptions, TokenizeOptions, VerifyOptions
 from lmshard.options.config import gather
@@ -57,7 +60,7 @@ def tokenize(inputs: Inputs | None = None, out: PathLike | None = None, **keywor
     With `dry_run` the result is the prediction, as a dict. With `detach` it is a list of the Slurm jobs' ids.
     """
     check_keywords(tokenize, keywords)
-    options = gather(TokenizeOptions, {"inputs": inputs, "out": out, **keywords})
+    options = gather(TokenizeOptions, {"inputs": inputs, "out": out, **keywords}, _warn)
     result = perform_in_child(options)
     return result if options.dry_run else _dataset_or_jobs(result)
 
@@ -94,7 +97,7 @@ def pack(dataset: PathLike | Dataset | None = None, out: PathLike | None = None,
     With `dry_run` the result is a list of each strategy's report. With `detach` it is a list of the Slurm jobs' ids.
     """
     check_keywords(pack, keywords)
-    options = gather(PackOptions, {"dataset": _path_of(dataset), "out": out, **keywords})
+    options = gather(PackOptions, {"dataset": _path_of(dataset), "out": out, **keywords}, _warn)
     result = perform_in_child(options)
     return result["strategies"] if options.dry_run else _dataset_or_jobs(result)
 
@@ -104,7 +107,7 @@ def export(
 ) -> list[Path]:
     """Write a dataset in another trainer's format, and return the paths of the files."""
     check_keywords(export, keywords)
-    options = gather(ExportOptions, {"dataset": _path_of(dataset), "out": out, "format": format, **keywords})
+    options = gather(ExportOptions, {"dataset": _path_of(dataset), "out": out, "format": format, **keywords}, _warn)
     folder = locate(options.out)
     return [Path(str(folder / name)) for name in perform_in_child(options)["files"]]
 
@@ -115,7 +118,7 @@ def verify(dataset: PathLike | Dataset, **keywords: Unpack[VerifyKeywords]) -> d
     Otherwise it returns what `lmshard verify --json` prints.
     """
     check_keywords(verify, keywords)
-    result = perform_in_child(gather(VerifyOptions, {"dataset": _path_of(dataset), **keywords}))
+    result = perform_in_child(gather(VerifyOptions, {"dataset": _path_of(dataset), **keywords}, _warn))
     if problems := result["problems"]:
         heading = f"{result['path']} has {counted(len(problems), 'problem')}. Restore these files, or build it again."
         lines = [heading, *problems[:_PROBLEMS_SHOWN]]
@@ -123,6 +126,16 @@ def verify(dataset: PathLike | Dataset, **keywords: Unpack[VerifyKeywords]) -> d
             lines.append(f"and {len(problems) - _PROBLEMS_SHOWN:,} more, which `lmshard verify` lists")
         raise LmshardError(safe("\n  ".join(lines)))
     return result
+
+
+def _warn(message: str) -> None:
+    """At the first line outside lmshard, however deep the options were being read."""
+    depth = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("lmshard."):
+        frame = frame.f_back
+        depth += 1
+    warnings.warn(safe(message), LmshardWarning, stacklevel=depth)
 
 
 def _path_of(dataset: PathLike | Dataset | None) -> PathLike | None:

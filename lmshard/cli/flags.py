@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from lmshard.options.config import CONFIG_HELP, gather
-from lmshard.options.declare import Option, OptionError, Options
+from lmshard.display.phrases import tell
+from lmshard.options.config import CONFIG_HELP, gather, warn_of_doubt
+from lmshard.options.declare import Option, OptionError, Options, flag_of
 from lmshard.options.values import Switch, Texts, Value
 
 T = TypeVar("T", bound=Options)
@@ -19,10 +20,12 @@ class FlagType(click.ParamType):  # type: ignore[type-arg]  # generic only in re
         self._value = value
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        """Checks the text and keeps it, since a warning may depend on how a value was written."""
         try:
-            return self._value.from_text(value)
+            self._value.from_text(value)
         except ValueError as error:
             self.fail(str(error), param, ctx)
+        return value
 
 
 def command(options: type[T], short_help: str, config: bool = False) -> Callable[[Callable[[T], None]], click.Command]:
@@ -33,17 +36,36 @@ def command(options: type[T], short_help: str, config: bool = False) -> Callable
             context = click.get_current_context()
             typed = [name for name in flags if context.get_parameter_source(name) is ParameterSource.COMMANDLINE]
             try:
-                gathered = gather(options, {name: flags[name] for name in typed if flags[name] != ()})
+                declared = options.declared()
+                given = {name: _value_of(name, declared.get(name), flags[name]) for name in typed if flags[name] != ()}
+                gathered = gather(options, given, _warn)
             except OptionError as error:
                 raise click.UsageError(str(error), context) from None
             function(gathered)
 
         parameters = [_parameter(option) for option in options.declared().values()]
         if config:
-            parameters.append(click.Option(["--config"], metavar="FILE", help=CONFIG_HELP))
+            parameters.append(click.Option(["--config"], multiple=True, metavar="FILE", help=CONFIG_HELP))
         return click.Command(function.__name__, None, run, parameters, help=function.__doc__, short_help=short_help)
 
     return decorate
+
+
+def _warn(message: str) -> None:
+    tell(f"warning: {message}")
+
+
+def _value_of(name: str, option: Option | None, typed: Any) -> Any:
+    """click collects each use of a flag. Where it takes one value, the last counts. --config has no `option`."""
+    if option and (option.positional or isinstance(option.value, Switch | Texts)):
+        return typed
+    last = typed[-1]
+    if len(set(typed)) > 1:
+        _warn(f"{flag_of(name)} is given {len(typed)} times, and takes one value. Only the last, {last!r}, is used.")
+    if option is None:
+        return last
+    warn_of_doubt(option, last, _warn)
+    return option.from_text(last)
 
 
 def _parameter(option: Option) -> click.Parameter:
@@ -59,5 +81,5 @@ def _parameter(option: Option) -> click.Parameter:
     if several:
         return click.Option([option.flag], multiple=True, metavar=value.placeholder, help=option.description)
     return click.Option(
-        [*letter, option.flag], type=FlagType(value), metavar=value.placeholder, help=option.description
+        [*letter, option.flag], type=FlagType(value), multiple=True, metavar=value.placeholder, help=option.description
     )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
+from lmshard.encode.end_markers import EndMarkers
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.format.events import Event
 
@@ -17,6 +18,7 @@ class TextEncoder:
     def __init__(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> None:
         self.engine = Engine(tokenizer_json, settings.parse_special, fast)
         self._settings = settings
+        self._special = {number: token.content for number, token in self.engine.added_tokens.items() if token.special}
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
         settings = self._settings
@@ -32,6 +34,7 @@ class TextEncoder:
                 for place in np.unique(places).tolist()
                 if any(spelling in values[place] for spelling in self._unescapable.values())
             ]
+        events += self._end_markers.events(rows, values)
         numbers = row_array(rows)
         if flat.too_long:
             numbers, lengths, hashes = (np.delete(column, flat.too_long) for column in (numbers, lengths, hashes))
@@ -41,10 +44,16 @@ class TextEncoder:
         return Encoded(numbers[kept], tokens, lengths[kept], hashes[kept], events=events)
 
     @cached_property
+    def _end_markers(self) -> EndMarkers:
+        settings = self._settings
+        parsed = self._special.values() if settings.parse_special else self._unescapable.values()
+        return EndMarkers(self._special, settings.eos_id, set(parsed))
+
+    @cached_property
     def _unescapable(self) -> dict[int, str]:
         """Special tokens that the vocabulary itself spells, so that even the reference cannot keep them as text."""
         if self._settings.parse_special:
             return {}
-        special = {number: token.content for number, token in self.engine.added_tokens.items() if token.special}
+        special = self._special
         encode = self.engine.encode_reference
         return {number: text for number, text in special.items() if number in encode([text, f"a {text} b"]).ids}

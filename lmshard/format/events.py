@@ -19,6 +19,17 @@ NOTES: dict[str, Notice] = {
     "special_token_parsed": Notice(
         "spelled a special token that this tokenizer cannot keep as text, so it became that token"
     ),
+    "eos_at_end": Notice("ended with an end-of-text marker, which was kept as text"),
+    "eos_inside": Notice("spelled an end-of-text marker, which was kept as text"),
+    "eos_doubled": Notice("ended with an end-of-text token, and got an EOS after it", "For one EOS, pass --no-eos"),
+    "dump_as_text": Notice("came from a whole file that seems to hold many"),
+    "merged_rows": Notice(
+        "came from several lines that each look like a row, joined by a quote",
+        "If quotes are plain text in this file, pass --format tsv-unquoted",
+    ),
+    "text_beside_list": Notice(
+        "ended a JSON list beside which a long text went unread", "To read that text instead, name it with --text-field"
+    ),
     # Chat: the record
     "unused_text": Notice(
         "had long text in a field that was not used",
@@ -69,6 +80,10 @@ HARMLESS: dict[str, Notice | None] = {
     "skip_docs": None,
     "missing_field": Notice("lacked the field", "Check --text-field if that is not expected"),
     # Text
+    "empty_row": None,
+    "repeated_header": Notice(
+        "repeated the header", "If tables were joined, check that their columns are in one order"
+    ),
     # Chat: the record
     "labelled_bad": Notice("had a label that marks the answer as bad", "Rename that field if it means something else"),
     "empty_completion": Notice("had an empty completion"),
@@ -76,6 +91,8 @@ HARMLESS: dict[str, Notice | None] = {
     "empty_answer": Notice("would have trained nothing but an end of turn"),
     # Multiple choice
 }
+# Notes that are warned of and left out of the manifest, which must stay as released for the same input.
+UNSTORED_NOTES = frozenset({"eos_at_end", "eos_inside", "eos_doubled"})
 # The record stops the run whatever --on-error says, since the fault is not its own and would cost time on every record.
 RUNAWAY_TEMPLATE = "runaway_template"
 

@@ -1,15 +1,16 @@
 """From what was given, and from a YAML file of defaults, to a command's options."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from lmshard.errors import LmshardError, brief, did_you_mean
+from lmshard.errors import LmshardError, did_you_mean
 from lmshard.options.commands import PackOptions, TokenizeOptions
 from lmshard.options.declare import Option, OptionError, Options
 from lmshard.options.values import Texts
 
 T = TypeVar("T", bound=Options)
 Settings = dict[str, str | list[str]]  # as they would be typed after the flags
+Warn = Callable[[str], None]
 
 CONFIG_HELP = "A YAML file of these options. Those given here override it."
 _ALIASES = {"input": "inputs", "output": "out", "as_json": "json"}
@@ -18,22 +19,32 @@ _SHARED_WITH_PACK = ("executor", "workers", "detach", "ray_address", "quiet")
 _RIVALS = [("val_input", "val_tokens"), ("val_input", "val_from"), ("eos", "eos_token"), ("bos", "bos_token")]
 
 
-def gather(command: type[T], given: Mapping[str, Any]) -> T:
+def gather(command: type[T], given: Mapping[str, Any], warn: Warn) -> T:
     """A command's options: those given, else those of the file that `config` names, else the defaults.
 
     None counts as not given.
     """
     declared = command.declared()
     values = {name: value for name, value in given.items() if value is not None}
+    for name in values.keys() & declared.keys():
+        warn_of_doubt(declared[name], values[name], warn)
     if "config" in values:
-        settings = _settings_for(command, str(values.pop("config")))
+        settings = _settings_for(command, str(values.pop("config")), warn)
         overridden = values.keys() | _rivals_of(values)
-        values |= {name: declared[name].from_text(text) for name, text in settings.items() if name not in overridden}
+        for name, text in settings.items():
+            if name not in overridden:
+                values[name] = declared[name].from_text(text)
+                warn_of_doubt(declared[name], text, warn)
     for option in declared.values():
         if option.required and option.name not in values:
             sort = "argument" if option.positional else "option"
             raise OptionError(f"Missing {sort} {option.flag}.")
     return command(**values)
+
+
+def warn_of_doubt(option: Option, given: Any, warn: Warn) -> None:
+    if doubt := option.value.doubt(given):
+        warn(f"{option.flag} {given} {doubt}")
 
 
 def _rivals_of(given: Mapping[str, Any]) -> set[str]:
@@ -45,9 +56,9 @@ def _rivals_of(given: Mapping[str, Any]) -> set[str]:
     return rivals
 
 
-def _settings_for(command: type[Options], path: str) -> Settings:
+def _settings_for(command: type[Options], path: str, warn: Warn) -> Settings:
     """The top level is for `tokenize`. `pack` takes the `pack:` section, or a file that has only its keys."""
-    config = _read(path)
+    config = _read(path, warn)
     section = config.pop("pack", None)
     is_for_pack_alone = section is None and not config.keys() & {"inputs", "input", "tokenizer"}
     if command is PackOptions and is_for_pack_alone:
@@ -64,19 +75,15 @@ def _settings_for(command: type[Options], path: str) -> Settings:
     return inherited | pack
 
 
-def _read(path: str) -> dict[str, Any]:
-    import yaml
+def _read(path: str, warn: Warn) -> dict[str, Any]:
+    from lmshard.options.config_file import read_yaml  # which loads PyYAML
 
-    try:
-        with open(path, "rb") as file:
-            return _flattened(yaml.safe_load(file) or {}, path)
-    except OSError as error:
-        raise LmshardError(f"Cannot read the config {path} ({error.strerror}). Check the path.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"{path}, line {mark.line + 1}" if mark else path
-        cause = getattr(error, "problem", brief(error))
-        raise LmshardError(f"{where}: this is not valid YAML ({cause}). Fix it.") from None
+    return _flattened(read_yaml(path, _option_name, warn) or {}, path)
+
+
+def _option_name(key: str) -> str:
+    section, dot, name = key.replace("-", "_").rpartition(".")
+    return section + dot + _ALIASES.get(name, name)
 
 
 def _flattened(config: Any, where: str) -> dict[str, Any]:
@@ -98,8 +105,7 @@ def _settings(
     declared = command.declared()
     settings: Settings = {}
     for key, value in config.items():
-        name = key.replace("-", "_")
-        name = _ALIASES.get(name, name)
+        name = _option_name(key)
         if name not in declared:
             known = [known.replace("_", "-") if "-" in key else known for known in (*declared, *also)]
             raise LmshardError(f"{where}: `lmshard {command_name}` has no option {key!r}. {did_you_mean(key, known)}")
@@ -114,6 +120,4 @@ def _as_typed(option: Option, key: str, value: Any, where: str) -> str | list[st
     if any(isinstance(item, list | dict) for item in items):
         wanted = "a list of plain values" if takes_several else "one plain value"
         raise LmshardError(f"{where}: {key} takes {wanted}. Fix it.")
-    if option.name == "slurm_time" and isinstance(value, int):
-        raise LmshardError(f"{where}: YAML reads a time like 12:00:00 as a number. Put {key} in quotes.")
     return [str(item) for item in items] if takes_several else str(value)

@@ -29,6 +29,10 @@ class Value(ABC):
         """The value of a flag, or of a line in a config file."""
         return self.check(text)
 
+    def doubt(self, given: Any) -> str | None:
+        """For a valid value that has two readings: the one that is taken, and how to say each."""
+        return None
+
 
 class Text(Value):
     """Text, or a path as text."""
@@ -126,6 +130,11 @@ class Share(Value):
             if number <= 1 or is_count:
                 return number
         raise ValueError(f"{given!r} is no share. Write it like 5% or 0.05, or give a number of records above 1.")
+
+    def doubt(self, given: Any) -> str | None:
+        if str(given).strip() != "1":
+            return None
+        return "means 100%, and not one record. Write 100% if that is meant, or 1%, or a count of 2 or more."
 
 
 class TextEncoding(Value):

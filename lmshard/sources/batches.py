@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -15,6 +15,7 @@ _RECORD_OVERHEAD = 16  # counted for each record, so that empty records fill a b
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB. Split it into smaller records"
 TOO_DEEP = "the record is nested too deeply (500 levels are always accepted). Flatten it"
 NOT_UTF8 = "the record is not valid UTF-8. If the file has another encoding, name it with --encoding"
+STORED_NOT_UTF8 = "the value is binary data, and not UTF-8 text. Read another column, or store this one as text"
 
 
 class Reading(Struct, frozen=True):
@@ -47,6 +48,13 @@ class RecordBatch:
     fields: list[str] = field(default_factory=list)  # for messages: the fields of a record that lacks the text field
 
 
+class Noted(NamedTuple):
+    """A record that is kept, with a note about it."""
+
+    record: Any
+    note: Event
+
+
 class BrokenFile(LmshardError):
     """A fault after which no one can say how many records are lost, so it is never skipped."""
 
@@ -68,7 +76,11 @@ def batched(records: Iterator[tuple[Any, int]]) -> Iterator[RecordBatch]:
         for row, (record, record_size) in enumerate(records, 1):
             batch.last_row = row
             size += record_size + _RECORD_OVERHEAD
-            if isinstance(record, Event):
+            if isinstance(record, Noted):
+                batch.events.append(record.note._replace(row=row))
+                rows.append(row)
+                batch.values.append(record.record)
+            elif isinstance(record, Event):
                 batch.events.append(record._replace(row=row))
             else:
                 rows.append(row)

@@ -15,7 +15,7 @@ from lmshard.format.events import Event
 from lmshard.lookup import find_path
 from lmshard.sources import selection
 from lmshard.sources.arrow_values import holds_json, is_plain, with_json_parsed, without_nulls
-from lmshard.sources.batches import BATCH_BYTES, NOT_UTF8, BrokenFile, Reading, RecordBatch
+from lmshard.sources.batches import BATCH_BYTES, STORED_NOT_UTF8, BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
 
 _LOCAL_BUFFER = 1 << 20
@@ -119,7 +119,7 @@ class _Columns:
                     batch.values += data.slice(at, 1).to_pylist()
                     valid.append(row)
                 except UnicodeDecodeError:
-                    batch.events.append(Event(row, "invalid_utf8", NOT_UTF8))
+                    batch.events.append(Event(row, "invalid_utf8", STORED_NOT_UTF8))
             return batch
 
 

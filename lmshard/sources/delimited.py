@@ -8,8 +8,18 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from lmshard.format.events import BadRecord, Event
-from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, TOO_LARGE, BrokenFile, Reading, RecordBatch, batched
+from lmshard.sources.batches import (
+    MAX_RECORD_BYTES,
+    NOT_UTF8,
+    TOO_LARGE,
+    BrokenFile,
+    Noted,
+    Reading,
+    RecordBatch,
+    batched,
+)
 from lmshard.sources.csv_header import TITLE_LINES, Table, find_table
+from lmshard.sources.csv_rows import count_merged, is_header_again
 from lmshard.sources.decoding import Chunks
 from lmshard.sources.jsonl import OVERLONG, line_batches
 from lmshard.sources.selection import SURROGATE
@@ -34,9 +44,15 @@ def _records(lines: Iterator[str], table: Table, form: str, subject: str) -> Ite
         line = table.lines_before + lines_read + 1
         try:
             cells = next(reader)
-            # A row of blank cells is no record, unless the table has only one column.
-            if any(map(str.strip, cells)) or len(cells) == table.width == 1:
-                yield _record(cells, table, subject), sum(map(len, cells))
+            if not any(map(str.strip, cells)) and not len(cells) == table.width == 1:
+                yield Event(0, "empty_row", line=line), 0
+            elif table.names and is_header_again(cells, table.names):
+                yield Event(0, "repeated_header", line=line), 0
+            else:
+                record: Any = _record(cells, table, subject)
+                if reader.line_num > lines_read + 1 and (merged := count_merged(cells, table.delimiter)):
+                    record = Noted(record, Event(0, "merged_rows", f"{merged:,} rows became one", line))
+                yield record, sum(map(len, cells))
         except StopIteration:
             return
         except BadRecord as bad:

@@ -19,6 +19,7 @@ from lmshard.format import layout
 from lmshard.sources import decoding, hub, identity, names, remote, sniff, stores
 from lmshard.sources.batches import BrokenFile
 from lmshard.sources.inputs import Input
+from lmshard.sources.passed_over import METADATA, UNKNOWN_FORMAT, PassedOver, is_metadata, leftover_kind, some_names
 from lmshard.sources.raw import Raw, local_version
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -38,6 +39,7 @@ class Finder:
     download: bool = False
     any_extension: bool = False
     _commits: dict[str, str] = field(default_factory=dict)  # so that all hf:// URLs of one branch get one commit
+    _passed_over: PassedOver = field(default_factory=PassedOver)
 
     def find(self, arguments: Sequence[str]) -> list[Input]:
         """Inputs in the order given, and sorted by path within a folder or glob."""
@@ -51,11 +53,15 @@ class Finder:
         finally:
             pool.shutdown(cancel_futures=True)
         inputs = []
-        for argument in arguments:
-            if argument in described:
-                inputs.append(described[argument])
-            else:
-                inputs += self._find(argument)
+        try:
+            for argument in arguments:
+                if argument in described:
+                    inputs.append(described[argument])
+                else:
+                    inputs += self._find(argument)
+        finally:  # it may explain why nothing was found
+            if warning := self._passed_over.take_warning([item.name for item in inputs]):
+                self.warn(warning)
         return inputs
 
     def has_splits(self, argument: str) -> bool:
@@ -104,16 +110,45 @@ class Finder:
         if not parts[-1].strip("*"):  # `folder/*` is filtered in the same way as `folder`
             within |= files
             files = set()
-        named = [path for path in files if not self._is_output(path) and not self._is_metadata(path, parts[-1])]
-        inputs = [_local(path) for path in named]
+        inputs = [_local(path) for path in self._named_by_glob(base, files, parts[-1])]
         inputs += self._choose(base, sorted(within - files))
         return sorted(inputs, key=lambda item: item.name)
 
-    def _is_metadata(self, path: str, pattern: str) -> bool:
-        skipped = names.is_passed_over(os.path.basename(path)) and pattern.startswith("*")
-        if skipped:
-            self.warn(f"Left out {path}, which is named like a README or metadata. Name it to have it read.")
-        return skipped
+    def _named_by_glob(self, base: str, files: set[str], pattern: str) -> list[str]:
+        paths = []
+        for path in sorted(files):
+            if self._is_output(path):
+                continue
+            if pattern.startswith("*") and is_metadata(os.path.basename(path)):
+                self._passed_over.add(path, METADATA)
+            else:
+                paths.append(path)
+        return self._without_leftovers(base, paths, keep_if_alone=True)
+
+    def _without_leftovers(self, base: str, paths: list[str], keep_if_alone: bool = False) -> list[str]:
+        """A glob that matches nothing else, such as *.part, asks for them: hence `keep_if_alone`."""
+        relative = {path: path[len(base) :].lstrip("/") for path in paths}
+        beside = set(relative.values())
+        kinds = {path: leftover_kind(name, beside) for path, name in relative.items()}
+        if keep_if_alone and all(kinds.values()):
+            return paths
+        for path, kind in kinds.items():
+            if kind:
+                self._passed_over.add(path, kind)
+        return [path for path, kind in kinds.items() if not kind]
+
+    def _candidates(self, base: str, paths: list[str]) -> list[str]:
+        """The files below `base` whose names do not rule them out."""
+        visible = []
+        for path in paths:
+            if not is_metadata(path[len(base) :].lstrip("/")):
+                visible.append(path)
+            elif not self._is_in_out(path):
+                self._passed_over.add(path, METADATA)
+        return self._without_leftovers(base, visible)
+
+    def _is_in_out(self, path: str) -> bool:
+        return self.out is not None and os.path.realpath(os.path.dirname(path)) == os.path.realpath(self.out)
 
     def _folder(self, folder: str) -> list[Input]:
         listing = os.path.join(folder, "dataset_dict.json")
@@ -144,7 +179,9 @@ class Finder:
         for entry in entries:
             if not entry.is_dir():
                 yield entry.path
-            elif not entry.name.startswith("."):
+            elif entry.name.startswith("."):
+                self._passed_over.add(entry.path + "/", METADATA)
+            else:
                 yield from self._walk(entry.path, above | {real})
 
     @cached_property
@@ -159,7 +196,7 @@ class Finder:
         return (os.path.realpath(path) + "/").startswith(self._written)
 
     def _choose(self, base: str, paths: list[str]) -> list[Input]:
-        wanted = [p for p in paths if not names.is_passed_over(os.path.relpath(p, base)) and not self._is_output(p)]
+        wanted = self._candidates(base, [path for path in paths if not self._is_output(path)])
         return self._data_files(base, [_local(path) for path in wanted])
 
     def _remote(self, url: str) -> list[Input]:
@@ -173,29 +210,28 @@ class Finder:
         is_file = any(url in (item.name, item.location) for item in items)
         last = url.rstrip("/").rpartition("/")[2]
         selects_by_name = glob.has_magic(last) and last.strip("*") != ""  # as *.jsonl does, and * does not
-        if not is_file and not selects_by_name:
-            base = names.redact(_WILDCARD.split(url)[0].rstrip("/"))
-            visible = [item for item in items if not names.is_passed_over(item.name[len(base) :].lstrip("/"))]
-            items = self._data_files(base, visible)
+        base = names.redact(_WILDCARD.split(url)[0].rstrip("/"))
+        listed = [item.name for item in items]
+        if selects_by_name and not is_file:
+            wanted = set(self._without_leftovers(base.rpartition("/")[0], listed, keep_if_alone=True))
+            items = [item for item in items if item.name in wanted]
+        elif not is_file:
+            wanted = set(self._candidates(base, listed))
+            items = self._data_files(base, [item for item in items if item.name in wanted])
         if not items:
             raise LmshardError(f"No data files match {names.redact(url)}. Check the address.")
         return items
 
     def _data_files(self, base: str, items: list[Input]) -> list[Input]:
         taken: list[Input] = []
-        left_out: list[Input] = []
         for item in items:
             if self._is_data(item):
                 taken.append(item)
             else:
-                left_out.append(item)
-        if left_out:
-            self.warn(
-                f"Left out of {base}, as being of no known format: {_some(left_out)}. Name a file to have it read."
-            )
-        texts = [item for item in taken if names.suggested_format(item.name) == "text"]
+                self._passed_over.add(item.name, UNKNOWN_FORMAT)
+        texts = [item.name for item in taken if names.suggested_format(item.name) == "text"]
         if 0 < len(texts) < len(taken) and not self.any_extension:
-            self.warn(f"{base} has plain text among its other data, which is read too: {_some(texts)}.")
+            self.warn(f"{base} has plain text among its other data, which is read too: {some_names(texts)}.")
         return taken
 
     def _is_data(self, item: Input) -> bool:
@@ -209,11 +245,6 @@ def find_again(name: str) -> Input:
     if _is_in_repository(name):
         return hub.find_again(name)
     return remote.describe(name) if names.is_url(name) else _local(name)
-
-
-def _some(items: list[Input], most: int = 10) -> str:
-    shown = ", ".join(os.path.basename(item.name) for item in items[:most])
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
 def _is_in_repository(url: str) -> bool:
@@ -279,7 +310,7 @@ def _holds_records(item: Input) -> bool:
     except BrokenFile:
         return True
     is_pointer = head.startswith(b"version https://git-lfs") and not names.suffix(item.name)
-    return bool(is_pointer or sniff.binary_format(head) or _JSON_RECORDS.match(head))
+    return bool(is_pointer or sniff.binary_format(head) or sniff.is_warc(head) or _JSON_RECORDS.match(head))
 
 
 def _expand_list(argument: str) -> list[str]:
@@ -292,7 +323,7 @@ def _expand_list(argument: str) -> list[str]:
     try:
         data = b"".join(Raw(item).chunks())
         encoding, bom = decoding.text_encoding(data, None)
-        lines = [line.strip() for line in data[bom:].decode(encoding).split("\n")]
+        lines = [line.strip() for line in re.split(r"[\r\n]", data[bom:].decode(encoding))]
     except (BrokenFile, UnicodeError) as error:
         raise LmshardError(f"The list {item.name} cannot be read: {error}.") from None
     lines = [line for line in lines if line and not line.startswith("#")]

@@ -25,7 +25,7 @@ _DECODER = json.JSONDecoder()
 _LONGEST_TOKEN = 16  # an error this near the end of the buffer may be a cut escape, number or keyword
 
 
-class _Scanner:
+class JsonScanner:
     def __init__(self, chunks: Chunks) -> None:
         self._texts = codecs.iterdecode(chunks, "utf-8", "surrogateescape")
         self._buffer = ""
@@ -95,17 +95,24 @@ class _Scanner:
         return bool(more)
 
 
-def _elements(scanner: _Scanner) -> Iterator[tuple[Any, int]]:
+def _elements(scanner: JsonScanner) -> Iterator[tuple[Any, int]]:
     while scanner.next_character():  # arrays may follow each other, as `cat` leaves them
         if not scanner.take("["):
             yield scanner.value()
-        elif not scanner.take("]"):
-            yield scanner.value()
-            while not scanner.take("]"):
-                if not scanner.take(","):
-                    raise scanner.broken("Expecting ',' or ']'")
-                yield scanner.value()
+        else:
+            yield from array_elements(scanner)
+
+
+def array_elements(scanner: JsonScanner) -> Iterator[tuple[Any, int]]:
+    """Those of the array whose opening bracket has just been taken."""
+    if scanner.take("]"):
+        return
+    yield scanner.value()
+    while not scanner.take("]"):
+        if not scanner.take(","):
+            raise scanner.broken("Expecting ',' or ']'")
+        yield scanner.value()
 
 
 def read_json(chunks: Chunks) -> Iterator[RecordBatch]:
-    return batched(_elements(_Scanner(chunks)))
+    return batched(_elements(JsonScanner(chunks)))

@@ -12,6 +12,7 @@ _FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".wet", ".warc"), "wet"),
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",

@@ -3,15 +3,28 @@
 from collections.abc import Iterator
 
 from lmshard.format.events import Event
-from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, BrokenFile, RecordBatch, batched
+from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, BrokenFile, Noted, RecordBatch, batched
 from lmshard.sources.decoding import Chunks
 from lmshard.sources.selection import keep_texts
 
+_LONGEST_BOOK = 8 << 20  # bytes; a longer file is more likely a corpus
 
-def read_text(chunks: Chunks, separator: str | None) -> Iterator[RecordBatch]:
+
+def read_text(chunks: Chunks, separator: str | None, dump: str | None) -> Iterator[RecordBatch]:
+    """`dump` says what the file looks like, if not like one document."""
     mark = (separator or "").replace("\r\n", "\n").encode()
     texts = _texts(_unix_newlines(chunks), mark)
+    if not mark:
+        return map(keep_texts, batched(_noted(text, size, dump) for text, size in texts))
     return map(keep_texts, batched(texts))
+
+
+def _noted(text: str | Event, size: int, dump: str | None) -> tuple[str | Event | Noted, int]:
+    if not dump and size > _LONGEST_BOOK:
+        dump = f"it has {size >> 20} MiB. Pass --separator with the text between documents"
+    if dump and isinstance(text, str):
+        return Noted(text, Event(0, "dump_as_text", dump)), size
+    return text, size
 
 
 def _texts(chunks: Chunks, mark: bytes) -> Iterator[tuple[str | Event, int]]:

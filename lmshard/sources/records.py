@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from lmshard.sources import decoding, names, sniff
+from lmshard.sources import decoding, json_wrapper, names, sniff
 from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
 from lmshard.sources.delimited import read_delimited
+from lmshard.sources.dumps import describe_dump
 from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.json_array import read_json
 from lmshard.sources.jsonl import line_batches, read_jsonl
 from lmshard.sources.plain_text import read_text
 from lmshard.sources.raw import Raw
 from lmshard.sources.selection import select_all
+from lmshard.sources.wet import read_wet
 
 _MOST_LAYERS = 3  # of compression, one inside another
 
@@ -77,15 +79,29 @@ class Records:
             if self._divisible or not unit.start:
                 yield from self._columnar(form, None if stored_as_is else chunks)
             return
+        if sniff.is_warc(head):
+            self.format = "wet"
+            if reading.columns:
+                raise BrokenFile("this is a web crawl, which has no fields. Leave it out, or pass --kind text")
+            if not unit.start:
+                yield from read_wet(chunks)
+            return
         encoding, bom = decoding.text_encoding(head, reading.encoding)
         head, chunks = decoding.peek(decoding.to_utf8(chunks, encoding, bom))
         head = head[: decoding.HEAD_BYTES]
         form = sniff.text_format(head, item.name, reading.format, reading.columns or reading.text_fields)
+        wrapper = None
+        if form in ("json", "jsonl") and reading.format != "jsonl":
+            wrapper, chunks = self._wrapper(head, chunks, form)
+        if wrapper:
+            form = "json"
         self.format = form
         self._divisible = stored_as_is and form == "jsonl" and encoding == "utf-8"
         if unit.start and not self._divisible:
             return
-        if form == "jsonl":
+        if wrapper:
+            yield from json_wrapper.read_wrapped(chunks, wrapper)
+        elif form == "jsonl":
             yield from read_jsonl(head, self._unit_lines(chunks, bom), reading)
         elif form == "json":
             yield from select_all(read_json(chunks), reading, may_need_repair=True)
@@ -94,9 +110,26 @@ class Records:
         elif reading.text_field and not reading.format and names.suggested_format(item.name) != "text":
             raise BrokenFile("this looks like plain text, which has no --text-field. Name its format with --format")
         elif reading.columns is None:
-            yield from read_text(chunks, reading.separator)
+            dump = describe_dump(head, names.suggested_format(item.name))
+            yield from read_text(chunks, reading.separator, dump)
         else:
             raise BrokenFile("this is plain text, which has no fields. Leave it out, or pass --kind text")
+
+    def _wrapper(
+        self, head: bytes, chunks: decoding.Chunks, form: str
+    ) -> tuple[json_wrapper.Wrapper | None, decoding.Chunks]:
+        """The list that holds the records if the file is one object round them, and the whole file again."""
+        wrapper = json_wrapper.find_wrapper(head, self._reading)
+        if wrapper is None:
+            return None, chunks
+        head, chunks = decoding.peek(chunks, json_wrapper.LOOK_BYTES)
+        head = head[: json_wrapper.LOOK_BYTES]
+        wrapper = json_wrapper.find_wrapper(head, self._reading)
+        if wrapper and not wrapper.is_whole and form == "jsonl":  # its first line may just be long, or broken
+            has_more_lines = b"\n" in head.strip()
+            if has_more_lines or names.suggested_format(self._item.name) == "jsonl":
+                return None, chunks
+        return wrapper, chunks
 
     def _unit_lines(self, chunks: decoding.Chunks, bom: int) -> Iterator[list[bytes]]:
         """The lines that begin in this unit. `chunks` is the whole file, less `bom` bytes of byte-order mark."""

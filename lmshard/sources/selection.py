@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from lmshard.format.events import Event
 from lmshard.lookup import MISSING, find_path, lookup
-from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, TOO_LARGE, Reading, RecordBatch
+from lmshard.sources.batches import MAX_RECORD_BYTES, STORED_NOT_UTF8, TOO_LARGE, Reading, RecordBatch
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", list: "a list", dict: "an object", str: "a string"}
 _MOST_FIELD_NAMES = 50
+_IF_TOKEN_IDS = "If these are token ids, name the text that they were made from"
 
 
 class ChosenField(NamedTuple):
@@ -71,6 +72,18 @@ def _all_good_texts(values: list[Any]) -> bool:
     )
 
 
+def _are_ids(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {int}
+
+
+def _why_not_text(value: Any) -> str:
+    if _are_ids(value):
+        return f"the text is a list of numbers, not a string. {_IF_TOKEN_IDS}"
+    if isinstance(value, list) and set(map(type, value)) == {str}:
+        return "the text is a list of strings, not a string. Join them, or make a record of each"
+    return f"the text is {kind_of(value)}, not a string. Fix the record, or check --text-field"
+
+
 def keep_texts(batch: RecordBatch, may_need_repair: bool = False) -> RecordBatch:
     """Leave only texts worth encoding in `values`, with an event for each other value."""
     if not may_need_repair and _all_good_texts(batch.values):
@@ -81,15 +94,14 @@ def keep_texts(batch: RecordBatch, may_need_repair: bool = False) -> RecordBatch
             try:
                 value = value.decode()
             except UnicodeDecodeError:
-                batch.events.append(Event(row, "invalid_utf8", NOT_UTF8))
+                batch.events.append(Event(row, "invalid_utf8", STORED_NOT_UTF8))
                 continue
         if value is None:
             batch.events.append(Event(row, "null"))
         elif value is MISSING:
             batch.events.append(Event(row, "missing_field"))
         elif not isinstance(value, str):
-            detail = f"the text is {kind_of(value)}, not a string. Fix the record, or check --text-field"
-            batch.events.append(Event(row, "not_text", detail))
+            batch.events.append(Event(row, "not_text", _why_not_text(value)))
         elif not value or value.isspace():
             batch.events.append(Event(row, "blank"))
         elif len(value) > MAX_RECORD_BYTES:
@@ -113,6 +125,8 @@ def keep_objects(batch: RecordBatch) -> RecordBatch:
                 batch.events.append(Event(row, "null"))
             elif not isinstance(value, dict):
                 detail = f'the record is {kind_of(value)}, not an object. Write it like {{"text": "..."}}'
+                if _are_ids(value):
+                    detail = f"the record is a list of numbers, not an object. {_IF_TOKEN_IDS}"
                 batch.events.append(Event(row, "not_an_object", detail))
         batch.rows = [row for row, value in pairs if isinstance(value, dict)]
         batch.values = [value for _, value in pairs if isinstance(value, dict)]

@@ -4,6 +4,8 @@ import json
 import re
 
 from lmshard.sources.batches import BrokenFile
+from lmshard.sources.binary import refuse_binary
+from lmshard.sources.dumps import count_objects, first_lines
 from lmshard.sources.names import suffix, suggested_format
 
 _HTML = re.compile(rb"(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body|error)\b", re.IGNORECASE)
@@ -17,10 +19,7 @@ _VALUE_BELOW_ARRAY = re.compile(rb"\]\s*\n[\[{]")  # an array ends, and a new li
 _PARQUET_MAGIC = b"PAR1"
 _ARROW_FILE_MAGIC = b"ARROW1\0\0"
 _ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
-_ZIP_MAGIC = b"PK\x03\x04"
-_SEVEN_ZIP_MAGIC = b"7z\xbc\xaf"
-_TAR_MAGICS = (b"ustar\0", b"ustar ")
-_TAR_MAGIC_OFFSET = 257
+_WARC_START = re.compile(rb"WARC/\d\.\d+\r?\n[\w-]+:")
 
 
 def binary_format(head: bytes) -> str | None:
@@ -31,6 +30,10 @@ def binary_format(head: bytes) -> str | None:
     return None
 
 
+def is_warc(head: bytes) -> bool:
+    return _WARC_START.match(head) is not None
+
+
 def text_format(head: bytes, name: str, declared: str | None, fields: tuple[str, ...]) -> str:
     """The format of a file whose first bytes, as UTF-8, are `head`."""
     suggested = suggested_format(name)
@@ -38,6 +41,8 @@ def text_format(head: bytes, name: str, declared: str | None, fields: tuple[str,
     if start.startswith(b"version https://git-lfs.github.com/spec/"):
         raise BrokenFile("this is a Git LFS pointer, not the data. Run `git lfs pull`", 1)
     if declared:
+        if not _OBJECT_START.match(start):
+            refuse_binary(head, may_hold_zeros=True)
         return declared
     if _is_stray_html(start, name):
         raise BrokenFile(
@@ -50,16 +55,18 @@ def text_format(head: bytes, name: str, declared: str | None, fields: tuple[str,
         return "json"
     if first_line.startswith(b"{") and _is_object(first_line, whole=b"\n" in start):
         return "jsonl"
-    _refuse_binary(head, structured=suggested in ("json", "jsonl"))
+    refuse_binary(head, may_hold_zeros=suggested in ("json", "jsonl"))
     if suggested in ("json", "jsonl"):
         return "json" if first_line == b"{" or _is_one_array(start, suggested) else "jsonl"
     if suggested in ("csv", "tsv"):
         return suggested
     if _OBJECT_WITH_ONE_LINE_KEY.match(start) and suggested is None:
         return "json" if first_line == b"{" else "jsonl"
+    if _has_objects_below(start, suggested):
+        return "jsonl"
     if _is_csv_header(first_line, fields):
         return "csv"
-    if suggested in ("parquet", "arrow"):
+    if suggested in ("parquet", "arrow", "wet"):
         raise BrokenFile(f"this is not a whole {suggested} file. Fetch it again, or name its format with --format")
     return "text"
 
@@ -80,6 +87,15 @@ def _is_one_array(start: bytes, suggested: str) -> bool:
     return not _VALUE_BELOW_ARRAY.search(start)
 
 
+def _has_objects_below(start: bytes, suggested: str | None) -> bool:
+    """Whether this is JSON Lines with a broken first line. It takes more to overrule the name of a text file."""
+    below = first_lines(start)[1:]
+    objects = count_objects(below)
+    if suggested == "text":
+        return objects == len(below) > 1
+    return 2 * objects > len(below)
+
+
 def _is_csv_header(line: bytes, fields: tuple[str, ...]) -> bool:
     """Whether a line is a list of single words, one of which is a wanted field."""
     cells = re.split(r"[,;\t]", line.decode(errors="replace").replace('"', "").casefold())
@@ -96,13 +112,3 @@ def _is_object(line: bytes, whole: bool) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def _refuse_binary(head: bytes, structured: bool) -> None:
-    if head.startswith((_ZIP_MAGIC, _SEVEN_ZIP_MAGIC)) or head.startswith(_TAR_MAGICS, _TAR_MAGIC_OFFSET):
-        raise BrokenFile("this is an archive. Unpack it, and name the folder")
-    sample = head[:1024]
-    has_many_zeros = sample.count(b"\0") > len(sample) // 4
-    has_early_zero = b"\0" in head[:16]
-    if has_many_zeros or (has_early_zero and not structured):
-        raise BrokenFile("this is binary data of no known format. If it is UTF-16, pass --encoding utf-16-le", 1)

@@ -92,7 +92,6 @@ def test_flags_override_the_config(tmp_path, tiny, corpus, texts):
         ("text-feild: a", "Did you mean 'text-field'"),
         ("pack: {stratergy: pad}", "Did you mean 'strategy'"),
         ("seed: [1, 2]", "one plain value"),
-        ("slurm_time: 12:00:00", "in quotes"),
         ("a: b\n c: d", "line 2"),
         ("- a", "not a mapping"),
         ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),

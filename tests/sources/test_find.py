@@ -17,8 +17,8 @@ def folder(tmp_path):
 def test_a_folder(tokenize, folder):
     os.symlink(folder, folder / "a" / "loop")
     assert tokenize.texts(folder) == ["a/y/x.ndjson", "a/z.jsonl", "b.jsonl", "part-00000"]
-    assert "logo.png" in tokenize.result.stderr
-    assert "README" not in tokenize.result.stderr
+    (line,) = (line for line in tokenize.result.stderr.splitlines() if "Passed over" in line)
+    assert [name for name in ("logo.png", ".hidden.jsonl", "README") if name not in line] == []
 
 
 def test_globs_and_order(tokenize, folder):

@@ -4,11 +4,15 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
+from lmshard.display.phrases import counted
 from lmshard.errors import LmshardError
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
 from lmshard.sources.find import Finder
 from lmshard.sources.inputs import Input
+from lmshard.sources.passed_over import leftover_kind
+from lmshard.sources.split_names import held_out_by_name
+from lmshard.sources.twins import find_twins
 
 _HUB_OPTIONS = ("subset", "split", "revision", "download")
 
@@ -32,7 +36,18 @@ def choose_inputs(options: TokenizeOptions, observer: Observer) -> tuple[list[In
     _warn_of_empty(inputs, observer)
     _warn_of_repeated(inputs, observer)
     _warn_of_repeated(val_inputs, observer)
+    _warn_of_twins([*inputs, *val_inputs], observer)
+    _warn_of_leftovers([*inputs, *val_inputs], observer)
     return inputs, val_inputs
+
+
+def warn_of_held_out(inputs: list[Input], options: TokenizeOptions, observer: Observer) -> None:
+    """For inputs that are trained on. One who names a split has chosen it."""
+    if not options.split and (found := held_out_by_name([item.name for item in inputs])):
+        observer.warn(
+            f"Training takes {counted(len(found), 'file')} named like test or validation data, such as {found[0]}. "
+            "Pass such files as --val-input, or name only the training files."
+        )
 
 
 def _finder(options: TokenizeOptions, split: str | None, observer: Observer) -> Finder:
@@ -93,4 +108,27 @@ def _warn_of_repeated(inputs: list[Input], observer: Observer) -> None:
     if len(names) > 1:
         others = [name for name in names if name != names[0]]
         also = f" (also as {others[0]})" if others else ""
-        observer.warn(f"{names[0]} is among the inputs {len(names)} times{also}, and is read each time.")
+        repeated = sum(len(found) > 1 for found in by_file.values())
+        more = f" In all, {repeated:,} files are repeated." if repeated > 1 else ""
+        observer.warn(
+            f"{names[0]} is among the inputs {len(names)} times{also}, and is read each time.{more} "
+            "If that is not meant, name each file once."
+        )
+
+
+def _warn_of_twins(inputs: list[Input], observer: Observer) -> None:
+    if twins := find_twins(inputs):
+        original, twin = twins[0]
+        observer.warn(
+            f"{counted(len(twins), 'input file')} may repeat another's data, such as {twin} beside {original}. Both "
+            "are read. To read one, name it, or choose with a glob."
+        )
+
+
+def _warn_of_leftovers(inputs: list[Input], observer: Observer) -> None:
+    """These were named, perhaps by a shell's wildcard, and so are read."""
+    if found := [item.name for item in inputs if leftover_kind(os.path.basename(item.name))]:
+        observer.warn(
+            f"Reading {counted(len(found), 'file')} named like an unfinished download or a temporary file, such as "
+            f"{found[0]}. Name the folder to have such files left out."
+        )

@@ -10,8 +10,8 @@ from lmshard.display.phrases import counted
 from lmshard.encode.kinds import settings_of
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.events import count_bad, notice_of
-from lmshard.format.manifest import Contents, Manifest, TokenizerEntry
+from lmshard.format.events import UNSTORED_NOTES, count_bad, notice_of
+from lmshard.format.manifest import Accounting, Contents, Manifest, TokenizerEntry
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.commit import commit
 from lmshard.jobs.run import Outcome, run_plan
@@ -62,7 +62,7 @@ def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
         "options": recipe.stored(),
         "tokenizer": _tokenizer_entry(plan),
         "engine": corpus.engine,
-        "accounting": corpus.accounting,
+        "accounting": _stored(corpus.accounting),
         "packing": None,
         "choice": corpus.choice,
         "inputs": plan.request.inputs,
@@ -126,6 +126,11 @@ def _warn_if_far_from(target: int, taken: int, tokens: int, observer: Observer) 
             f"Validation has {taken:,} of the {tokens:,} tokens, not {target:,}, because it holds one huge or much "
             "repeated document. Change --seed or --val-from, or pass --val-input."
         )
+
+
+def _stored(accounting: Accounting) -> Accounting:
+    notes = {reason: count for reason, count in accounting["notes"].items() if reason not in UNSTORED_NOTES}
+    return {**accounting, "notes": notes}
 
 
 def _tokenizer_entry(plan: TokenizePlan) -> TokenizerEntry:

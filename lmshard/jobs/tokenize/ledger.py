@@ -1,6 +1,7 @@
 """Go through the units' summaries in source order: apply the limits, count every record, and stop at bad input."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,6 +13,9 @@ from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, count_records
 from lmshard.runner.workspace import BadInput
 from lmshard.sources.batches import Reading
 from lmshard.sources.inputs import Input, Unit
+
+_ID_FIELDS = {"input_ids", "token_ids", "tokens", "ids", "input_tokens", "prompt_ids", "completion_ids"}
+_BESIDE_IDS = re.compile(r"(.*_)?(masks?|ids?|idx|index|labels?|len|lengths?|count|tokens|tags|targets|source|url)")
 
 
 class EngineMismatch(Exception):
@@ -43,6 +47,17 @@ class _Kept(NamedTuple):
     records: int  # that have a document among those kept
     passed_over: int  # records of which --skip-docs takes every document
     end: _RowOfFile | None = None  # the first record that is not counted, if the limits end in this part
+
+
+def _remedy_for_text(file: FileSummary) -> str:
+    """For a file in which no record has the text field."""
+    fields = {field.casefold() for field in file.fields or []}
+    if fields & _ID_FIELDS and all(_BESIDE_IDS.fullmatch(field) for field in fields - _ID_FIELDS):
+        return "These records are tokenized already, and hold no text. Name the files that they were made from"
+    remedy = "Name the right one with --text-field"
+    if file.format in ("csv", "tsv", "tsv-unquoted"):
+        remedy += "; if those are values, the file has no header, so add one"
+    return remedy
 
 
 class Ledger:
@@ -95,7 +110,7 @@ class Ledger:
         file = self._so_far
         if file.without_field and not file.with_field:
             wanted = " or ".join(map(repr, self._reading.text_fields))
-            remedy = "Name the right one with --text-field"
+            remedy = _remedy_for_text(file)
             if self._reading.columns:
                 wanted = f"that a {self._store.kind} record needs"
                 remedy = "Check --kind and the flags that name fields"
@@ -112,6 +127,7 @@ class Ledger:
         self._so_far.rows += file.rows
         self._so_far.with_field += file.with_field
         self._so_far.without_field += file.without_field
+        self._so_far.format = file.format or self._so_far.format
         self._so_far.fields = self._so_far.fields or file.fields
 
     def _take(self, part: PartSummary, numbering: _Numbering) -> _RowOfFile | None:

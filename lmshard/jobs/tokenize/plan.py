@@ -13,7 +13,7 @@ from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName, token_dtype
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.request import Request
-from lmshard.jobs.tokenize.choose_inputs import choose_inputs
+from lmshard.jobs.tokenize.choose_inputs import choose_inputs, warn_of_held_out
 from lmshard.jobs.tokenize.survey_questions import require_context_field, with_answers_decided
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
@@ -83,6 +83,8 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
         options = dataclasses.replace(options, out=str(options.target))
     inputs, val_inputs = choose_inputs(options, observer)
     kind = KINDS[_named_kind(options) or _guessed_kind(options, inputs)]
+    if not kind.all_for_validation or val_inputs or options.val_tokens is not None:
+        warn_of_held_out(inputs, options, observer)
     tokenizer = resolve_tokenizer(options.tokenizer, options.trust_remote_code)
     if tokenizer.differs_from_file:
         observer.warn(

@@ -1,0 +1,75 @@
+"""Common Crawl's WET files: WARC records that each hold the text of one page. A row is such a record."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from lmshard.errors import brief
+from lmshard.format.events import Event
+from lmshard.sources.batches import MAX_RECORD_BYTES, TOO_LARGE, BrokenFile, RecordBatch, batched
+from lmshard.sources.decoding import Chunks
+from lmshard.sources.selection import keep_texts
+
+_NOT_UTF8 = "the page is not valid UTF-8, which a WET file must be. Remove the record"
+_END_OF_RECORD = (b"\r\n\r\n", b"\n\n")
+
+
+class _ChunkFile:
+    """What warcio needs of a file. It also keeps the last bytes, since warcio takes a cut header for the end."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = filter(None, chunks)
+        self.tail = b""
+
+    def read(self, size: int = -1) -> bytes:
+        chunk = next(self._chunks, b"")
+        self.tail = (self.tail + chunk[-4:])[-4:]
+        return chunk
+
+
+def read_wet(chunks: Chunks) -> Iterator[RecordBatch]:
+    return map(keep_texts, batched(_pages(chunks)))
+
+
+def _pages(chunks: Chunks) -> Iterator[tuple[str | Event, int]]:
+    from warcio.archiveiterator import WARCIterator
+    from warcio.exceptions import ArchiveLoadFailed
+
+    file = _ChunkFile(chunks)
+    archive = WARCIterator(file, no_record_parse=True)
+    try:
+        for record in archive:
+            content = _content(record, archive)
+            if record.rec_type == "warcinfo":  # it describes the crawl
+                continue
+            try:
+                yield content.decode(), len(content)
+            except UnicodeDecodeError:
+                yield Event(0, "invalid_utf8", _NOT_UTF8), 0
+    except ArchiveLoadFailed as error:
+        raise _damaged(brief(error)[:80]) from None
+    if not file.tail.endswith(_END_OF_RECORD):
+        raise _damaged("its last record has no end")
+
+
+def _content(record: Any, archive: Any) -> bytes:
+    if record.length is None or record.rec_type is None:
+        raise _damaged("a record lacks its type or length")
+    if record.rec_type not in ("warcinfo", "conversion"):
+        raise BrokenFile(
+            f"this WARC file holds {record.rec_type[:20]!r} records, and not the pages' text. Use the crawl's WET "
+            "files, or extract the text to JSON Lines"
+        )
+    if record.length > MAX_RECORD_BYTES:
+        raise BrokenFile(TOO_LARGE)
+    content: bytes = record.raw_stream.read()
+    with contextlib.redirect_stderr(io.StringIO()):  # where warcio would report a wrong length, and then go on
+        archive.read_to_end()
+    if len(content) != record.length or archive.err_count:
+        raise _damaged("a record is not as long as its header says")
+    return content
+
+
+def _damaged(cause: str) -> BrokenFile:
+    return BrokenFile(f"the WET file is damaged or cut short ({cause}). Fetch it again")
