@@ -81,9 +81,7 @@ HARMLESS: dict[str, Notice | None] = {
     "missing_field": Notice("lacked the field", "Check --text-field if that is not expected"),
     # Text
     "empty_row": None,
-    "repeated_header": Notice(
-        "repeated the header", "If tables were joined, check that their columns are in one order"
-    ),
+    "repeated_header": Notice("repeated the header", "To avoid this, pass tables as separate files"),
     # Chat: the record
     "labelled_bad": Notice("had a label that marks the answer as bad", "Rename that field if it means something else"),
     "empty_completion": Notice("had an empty completion"),

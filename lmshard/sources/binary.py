@@ -27,8 +27,8 @@ _SIGNATURES = [
     (rb"\x93NUMPY", "a numpy array, perhaps of token ids", "Name the text that it was made from"),
 ]
 _SAMPLE_BYTES = 4096
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0e-\x1a\x1c-\x1f]")
-_MOST_CONTROLS = 0.03  # of the characters; random bytes have 0.1
+_CONTROL_BYTES = bytes(set(range(32)) - set(b"\t\n\f\r\x1b"))
+_MOST_CONTROLS = 0.03  # of the bytes; random bytes have 0.1
 
 
 def refuse_binary(head: bytes, may_hold_zeros: bool) -> None:
@@ -37,23 +37,29 @@ def refuse_binary(head: bytes, may_hold_zeros: bool) -> None:
         if re.match(pattern, head, re.DOTALL):
             raise BrokenFile(f"this is {what}. {remedy}")
     sample = head[:_SAMPLE_BYTES]
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode(sample)
-    has_many_controls = len(_CONTROL.findall(text)) > _MOST_CONTROLS * len(text)
+    controls = len(sample) - len(sample.translate(None, _CONTROL_BYTES))
+    has_many_controls = controls > _MOST_CONTROLS * len(sample)
     has_many_zeros = head.count(b"\0", 0, 1024) > min(len(head), 1024) // 4
     has_early_zero = b"\0" in head[:16] and not may_hold_zeros
     if has_many_controls and (encoding := _wide_encoding(sample)):
         raise BrokenFile(f"this is text in {encoding} with no byte-order mark. Pass --encoding {encoding}", 1)
-    if has_many_zeros or has_early_zero or (has_many_controls and "\ufffd" in text):
+    if has_many_zeros or has_early_zero or (has_many_controls and _decoded(sample, "utf-8") is None):
         raise BrokenFile("this is binary data of no known format, and not text. Convert it, or leave it out", 1)
 
 
 def _wide_encoding(sample: bytes) -> str | None:
     """The encoding of two or four bytes a character in which this reads as text, if there is one."""
     for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(sample)
-        except UnicodeDecodeError:
-            continue
-        if (" " in text or "\n" in text or '"' in text) and not _CONTROL.search(text):
+        text = _decoded(sample, encoding) or ""
+        has_controls = any(chr(byte) in text for byte in _CONTROL_BYTES)
+        if (" " in text or "\n" in text or '"' in text) and not has_controls:
             return encoding
     return None
+
+
+def _decoded(sample: bytes, encoding: str) -> str | None:
+    """The sample may end within a character."""
+    try:
+        return codecs.getincrementaldecoder(encoding)().decode(sample)
+    except UnicodeDecodeError:
+        return None

@@ -2,6 +2,8 @@
 
 import re
 
+from lmshard.sources.batches import BrokenFile
+
 _DIGIT = re.compile(r"\d")
 
 
@@ -10,6 +12,11 @@ def is_header_again(cells: list[str], names: list[str]) -> bool:
     if len(cells) != len(names) or len(cells[-1]) > max(map(len, names)) + len('\ufeff""'):
         return False
     return sorted(map(_plain, cells)) == sorted(map(_plain, names))
+
+
+def require_same_order(header: list[str], names: list[str], line: int) -> None:
+    if list(map(_plain, header)) != list(map(_plain, names)):
+        raise BrokenFile("a second header has the columns in another order. Save each table as a file of its own", line)
 
 
 def _plain(name: str) -> str:

@@ -19,7 +19,7 @@ from lmshard.sources.batches import (
     batched,
 )
 from lmshard.sources.csv_header import TITLE_LINES, Table, find_table
-from lmshard.sources.csv_rows import count_merged, is_header_again
+from lmshard.sources.csv_rows import count_merged, is_header_again, require_same_order
 from lmshard.sources.decoding import Chunks
 from lmshard.sources.jsonl import OVERLONG, line_batches
 from lmshard.sources.selection import SURROGATE
@@ -47,6 +47,7 @@ def _records(lines: Iterator[str], table: Table, form: str, subject: str) -> Ite
             if not any(map(str.strip, cells)) and not len(cells) == table.width == 1:
                 yield Event(0, "empty_row", line=line), 0
             elif table.names and is_header_again(cells, table.names):
+                require_same_order(cells, table.names, line)
                 yield Event(0, "repeated_header", line=line), 0
             else:
                 record: Any = _record(cells, table, subject)

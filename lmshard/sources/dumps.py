@@ -63,6 +63,9 @@ def _repeats_an_element(start: bytes) -> bool:
 def _is_table(lines: list[bytes], delimiter: bytes) -> bool:
     """Whether all lines have equally many cells. In prose, a space follows a comma, and a tab begins a line."""
     rows = lines[:-1] if len(lines) > _FEWEST_ROWS else lines  # the last may be cut
+    if len(rows) < _FEWEST_ROWS:
+        return False
     between_cells = re.compile(re.escape(delimiter) + rb"(?=\S)")
-    counts = {len(between_cells.findall(row.strip())) for row in rows}
-    return len(rows) >= _FEWEST_ROWS and len(counts) == 1 and counts != {0}
+    counts = (len(between_cells.findall(row.strip())) for row in rows)
+    first = next(counts)
+    return first > 0 and all(count == first for count in counts)

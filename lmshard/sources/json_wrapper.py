@@ -14,7 +14,6 @@ from lmshard.sources.selection import repair, select_all
 
 LOOK_BYTES = 1 << 20  # an object that goes on for longer than this is taken to be the whole file
 _LONG_TEXT = 500  # characters; a title or a licence is shorter
-_SPEAKER_KEYS = ("role", "from", "speaker")  # a list of messages is one conversation, not many records
 
 
 class Wrapper(NamedTuple):
@@ -110,7 +109,10 @@ def _members(scanner: JsonScanner) -> Iterator[_Member]:
 
 
 def _is_record(value: Any) -> bool:
-    return isinstance(value, dict) and not any(key in value for key in _SPEAKER_KEYS)
+    """A list of messages is one conversation, and not many records."""
+    if not isinstance(value, dict):
+        return False
+    return not ({"role", "content"} <= value.keys() or {"from", "value"} <= value.keys())
 
 
 def _has_field(record: Any, reading: Reading) -> bool:
@@ -122,6 +124,9 @@ def _is_wanted(member: _Member, reading: Reading) -> bool:
     if member.place is None:
         return _has_field({member.key: member.value}, reading)
     holds_records = _is_record(member.value) and _has_field(member.value, reading)
+    if holds_records and reading.columns:  # a list named `messages` holds turns, unless each has a list of its own
+        lists = {key: value for key, value in member.value.items() if isinstance(value, list)}
+        holds_records = any(match_name(lists, column) for column in reading.columns if column != "content")
     return _has_field({member.key: []}, reading) and not holds_records
 
 

@@ -190,6 +190,8 @@ def _parse(line: bytes) -> Any:
     except RecursionError:
         raise BadRecord("too_deep", TOO_DEEP) from None
     except ValueError as error:
+        if b"}\r{" in line:
+            raise BadRecord("broken_json", "the lines end in CR alone. Save the file with LF line ends") from None
         if isinstance(error, json.JSONDecodeError):
             cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
         else:

@@ -1,7 +1,7 @@
 """What a file's name suggests, though content overrules it, and how much of a URL may be shown."""
 
+import posixpath
 import re
-from pathlib import PurePosixPath
 from urllib.parse import urlsplit, urlunsplit
 
 from lmshard.errors import LmshardError
@@ -107,15 +107,13 @@ def redact_urls(message: str) -> str:
 
 
 def is_compressed(name: str) -> bool:
-    return PurePosixPath(name.lower()).suffix in _COMPRESSED
+    return posixpath.splitext(name)[1].lower() in _COMPRESSED
 
 
 def suffix(name: str) -> str:
     """The lower-case extension, ignoring any compression: .jsonl for a.JSONL.gz."""
-    path = PurePosixPath(name.lower())
-    if is_compressed(name):
-        path = path.with_suffix("")
-    return path.suffix
+    stem, extension = posixpath.splitext(name.lower())
+    return posixpath.splitext(stem)[1] if extension in _COMPRESSED else extension
 
 
 def suggested_format(name: str) -> str | None:

@@ -110,7 +110,7 @@ class Records:
         elif reading.text_field and not reading.format and names.suggested_format(item.name) != "text":
             raise BrokenFile("this looks like plain text, which has no --text-field. Name its format with --format")
         elif reading.columns is None:
-            dump = describe_dump(head, names.suggested_format(item.name))
+            dump = None if reading.separator else describe_dump(head, names.suggested_format(item.name))
             yield from read_text(chunks, reading.separator, dump)
         else:
             raise BrokenFile("this is plain text, which has no fields. Leave it out, or pass --kind text")

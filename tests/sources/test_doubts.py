@@ -107,11 +107,19 @@ def test_a_record_that_has_a_list_is_still_a_record(read, name, parts):
     assert read(name, jsonl([record, record])) == ({1: "whole", 2: "whole"}, [])
 
 
+def test_one_conversation_is_not_a_list_of_records(read):
+    record = {"messages": [{"type": "human", "content": "a"}]}
+    assert read("a.json", json.dumps(record), columns=("messages", "content")) == ({1: record}, [])
+    assert read("a.json", json.dumps({"data": [record]}), columns=("messages", "content")) == ({1: record}, [])
+
+
 def test_table_rows(read):
     assert read("a.csv", "id,text\n1,a\n,\n\n\ufeffid,text\n2,b\n") == (
         {1: "a", 5: "b"},
         [(2, "empty_row"), (3, "empty_row"), (4, "repeated_header")],
     )
+    with pytest.raises(BrokenFile, match="another order"):
+        read("a.csv", "id,text\n1,a\ntext,id\nb,2\n")
     quoted = 'id\ttext\n1\t"Run, she said.\n2\tHe ran.\n3\tStop there."\n4\tEnd.\n'
     assert read("a.tsv", quoted)[1] == read("a.csv", quoted.replace(",", "").replace("\t", ","))[1] != []
     assert len(read("a.tsv", quoted, format="tsv-unquoted")[0]) == 4
@@ -137,6 +145,7 @@ def test_token_ids_are_not_sent_to_text_field(tokenize, tmp_path, record):
     assert ("made from" in error, "--text-field" in error) == (True, False)
 
 
+@pytest.mark.slow
 def test_documents_that_spell_the_eos(tokenize, tmp_path):
     clean = tokenize(write_jsonl(tmp_path / "a.jsonl", TEXTS), "--val-tokens", 0)
     assert "warning" not in tokenize.result.stderr

@@ -71,6 +71,7 @@ def invalid_parquet():
         ("a.parquet", invalid_parquet(), ["row 2", "UTF-8"]),
         ("a.jsonl", GOOD + b'\n{"text": "cut', ["line 302", "not valid JSON"]),
         ("a.jsonl", b'{"text": "a"}{"text": "b"}\n\n', ["line 1", "not valid JSON"]),
+        ("a.jsonl", b'{"text": "a"}\r{"text": "b"}\r', ["line 1", "LF line ends"]),
         ("a.json", b'[{"text": "a"},\n {"text": "b"}', ["line 2", "cut short"]),
         ("a.json", b'[{"text": "a"},\n\n {"text": b}, {"text": "long enough to go on"}]', ["line 3", "broken"]),
         ("a.jsonl", GOOD + b'{"text": 5}\n', ["line 301", "a number"]),
