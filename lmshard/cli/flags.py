@@ -20,11 +20,17 @@ class FlagType(click.ParamType):  # type: ignore[type-arg]  # generic only in re
         self._value = value
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        """Checks the text and keeps it, since a warning may depend on how a value was written."""
         try:
-            self._value.from_text(value)
+            return self._value.from_text(value)
         except ValueError as error:
             self.fail(str(error), param, ctx)
+
+
+class _CheckedText(FlagType):
+    """Keeps the text once it is checked, since a warning may depend on how a value was written."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        super().convert(value, param, ctx)
         return value
 
 
@@ -81,5 +87,9 @@ def _parameter(option: Option) -> click.Parameter:
     if several:
         return click.Option([option.flag], multiple=True, metavar=value.placeholder, help=option.description)
     return click.Option(
-        [*letter, option.flag], type=FlagType(value), multiple=True, metavar=value.placeholder, help=option.description
+        [*letter, option.flag],
+        type=_CheckedText(value),
+        multiple=True,
+        metavar=value.placeholder,
+        help=option.description,
     )
