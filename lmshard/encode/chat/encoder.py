@@ -23,7 +23,6 @@ from lmshard.encode.documents import (
     content_hashes,
     frame,
     row_array,
-    too_long_events,
 )
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.encode.pieces import TooLong
