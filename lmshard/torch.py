@@ -171,11 +171,15 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         )
         self._open(options)
 
-    def __getstate__(self) -> SampleOptions:
-        return self._sequence.options
+    def __getstate__(self) -> dict[str, Any]:
+        return {"options": self._sequence.options, "fingerprints": self._sequence.fingerprints}
 
     def __setstate__(self, pickled: Any) -> None:
-        self._open(pickled if isinstance(pickled, SampleOptions) else SampleOptions.from_old_pickle(pickled))
+        if isinstance(pickled, dict):
+            self._open(pickled["options"])
+            self._sequence.require_contents(pickled["fingerprints"])
+        else:
+            self._open(SampleOptions.from_old_pickle(pickled))
 
     def _open(self, options: SampleOptions) -> None:
         self._sequence = sequence = SampleSequence(options)

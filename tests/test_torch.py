@@ -109,3 +109,11 @@ def test_hugging_face_trainer(dataset, tmp_path):
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
     assert trainer.evaluate()["eval_loss"] < before - 0.5
+
+
+def test_a_pickled_dataset_refuses_other_data(tmp_path):
+    pickled = pickle.dumps(lmshard.torch.Dataset(counting(tmp_path / "data", 500), 8))
+    assert len(pickle.loads(pickled)) == 62
+    counting(tmp_path / "data", 500, base=7)
+    with pytest.raises(lmshard.LmshardError, match="has changed since it was opened"):
+        pickle.loads(pickled)

@@ -19,7 +19,7 @@ from lmshard.format.manifest import Packing
 from lmshard.options.commands import ExportFormat, ExportOptions, PackOptions, TokenizeOptions, VerifyOptions
 from lmshard.options.config import gather
 from lmshard.options.keywords import ExportKeywords, Inputs, PackKeywords, TokenizeKeywords, VerifyKeywords
-from lmshard.read.dataset import Dataset
+from lmshard.read.dataset import Dataset, require_still_in_place
 from lmshard.storage import PathLike, locate
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def verify(dataset: PathLike | Dataset, **keywords: Unpack[VerifyKeywords]) -> d
     check_keywords(verify, keywords)
     result = perform_in_child(gather(VerifyOptions, {"dataset": _path_of(dataset), **keywords}, _warn))
     if problems := result["problems"]:
-        heading = f"{result['path']} has {counted(len(problems), 'problem')}. Restore these files, or build it again."
+        heading = f"{result['path']} has {counted(len(problems), 'problem')}. Restore these files, or overwrite it."
         lines = [heading, *problems[:_PROBLEMS_SHOWN]]
         if len(problems) > _PROBLEMS_SHOWN:
             lines.append(f"and {len(problems) - _PROBLEMS_SHOWN:,} more, which `lmshard verify` lists")
@@ -139,7 +139,10 @@ def _warn(message: str) -> None:
 
 
 def _path_of(dataset: PathLike | Dataset | None) -> PathLike | None:
-    return str(dataset.location) if isinstance(dataset, Dataset) else dataset
+    if not isinstance(dataset, Dataset):
+        return dataset
+    require_still_in_place(dataset)
+    return str(dataset.location)
 
 
 def _dataset_or_jobs(result: dict[str, Any]) -> Dataset | list[str]:

@@ -175,7 +175,8 @@ def verification(result: Result) -> list[str]:
         if result["compared_with_source"]:
             checked += f", and {counted(result['compared_with_source'], 'document')} equal to the source"
         return [safe(f"{result['path']} is OK: {checked}.")]
-    closing = f"FAILED, with {counted(len(result['problems']), 'problem')}. Restore the files named, or build it again."
+    problems = counted(len(result["problems"]), "problem")
+    closing = f"FAILED, with {problems}. Restore the files named, or build it again with --overwrite."
     return [*map(safe, result["problems"]), closing]
 
 

@@ -25,6 +25,8 @@ from lmshard.sources.inputs import Unit
 from lmshard.sources.names import is_url
 from lmshard.sources.records import Records
 
+_OPEN_FILES = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # which name something else in every process
+
 
 class Comparison(NamedTuple):
     compared: int = 0
@@ -70,7 +72,7 @@ def compare_with_source(dataset: Dataset, count: int, seed: int) -> Comparison:
 def _can_be_read_again(entry: InputEntry) -> bool:
     """Neither a pipe can, nor a URL whose query said which file was meant: queries are not stored."""
     was_a_pipe = entry["size"] is None and not is_url(entry["name"])
-    return not was_a_pipe and not entry.get("query")
+    return not was_a_pipe and not entry["name"].startswith(_OPEN_FILES) and not entry.get("query")
 
 
 def _encode_rows(source: str, rows: set[int], reading: Reading, encoder: Encoder) -> Iterator[tuple[int, Encoded]]:

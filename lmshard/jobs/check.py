@@ -20,6 +20,13 @@ class CheckShard(Struct, frozen=True):
         report(0, self.tokens)
 
 
+def check_here(root: Location, manifest: Manifest) -> None:
+    """In this process, before there is a run to hand the work to."""
+    for shard in manifest["shards"]:
+        for name, expected in shard_checksums(shard).items():
+            require_checksum(root / name, expected)
+
+
 def check_shards(root: Location, manifest: Manifest, stages: Stages) -> None:
     assignments = []
     for shard in manifest["shards"]:

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.added_tokens import matching_rules
+from lmshard.format.arrays import missing
 from lmshard.format.manifest import Manifest, read_manifest, read_stored_manifest, upgrade_manifest
 from lmshard.jobs.ownership import OwnedFiles, remove_work
 from lmshard.jobs.request import Request, require_same, require_same_rules
 from lmshard.observer import Observer
+from lmshard.read.listing import open_shards
 from lmshard.runner.executors.slurm.client import cancel_commands
 from lmshard.runner.executors.slurm.rounds import live_jobs
 from lmshard.runner.workspace import WORK_FORMAT, JobRecord, Workspace, read_record
@@ -47,14 +49,28 @@ def claim(
 def _finished(out: Location, request: Request) -> Manifest:
     manifest = read_manifest(out)
     require_same(out, manifest["options"], manifest["inputs"], request)
+    _require_whole(out, manifest)
     if request.matching_rules:
         try:
             stored_rules = matching_rules(json.loads((out / layout.TOKENIZER).read()))
         except (ValueError, KeyError, TypeError):
-            raise LmshardError(f"{out / layout.TOKENIZER} is damaged. Restore it, or pass --overwrite.") from None
+            raise LmshardError(
+                f"{out / layout.TOKENIZER} is damaged. Restore it, or remove it and pass --overwrite."
+            ) from None
         require_same_rules(out, stored_rules, request)
     remove_work(out)
     return manifest
+
+
+def _require_whole(out: Location, manifest: Manifest) -> None:
+    """As far as names and sizes show."""
+    try:
+        open_shards(out)
+        for name in manifest["files"]:
+            if name != layout.BAD_RECORDS and not (out / name).is_file():
+                raise missing(out / name)
+    except LmshardError as error:
+        raise LmshardError(f"{error} Pass --overwrite for that.") from None
 
 
 def _begin_or_resume(out: Location, record: JobRecord | None, request: Request, observer: Observer) -> JobRecord:
@@ -62,6 +78,8 @@ def _begin_or_resume(out: Location, record: JobRecord | None, request: Request, 
     if (out / layout.MANIFEST).exists():  # whose list of files serves even if it fails its checksum
         manifest = upgrade_manifest(out, read_stored_manifest(out))
     owned = OwnedFiles(out, manifest)
+    owned.refuse_as_inputs(entry["name"] for entry in request.inputs)
+    owned.refuse_edited()
     if record:
         _require_resumable(out, record, request)
         if not record.may_have_lost_parts:

@@ -12,8 +12,10 @@ from collections.abc import Iterable
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.manifest import Manifest
+from lmshard.format.writing import checksum
 from lmshard.runner.workspace import RECORD, RUN_NAME
-from lmshard.storage import Location
+from lmshard.sources.names import is_url
+from lmshard.storage import Location, locate
 
 _LIST = "owned.json"
 _SHARD_FOLDERS = (layout.SHARDS, layout.INDEX, layout.MASKS)
@@ -27,6 +29,7 @@ class OwnedFiles:
     def __init__(self, out: Location, manifest: Manifest | None = None) -> None:
         self._out = out
         self._work = out / layout.WORK
+        self._checksums = manifest["files"] if manifest else {}
         if manifest:
             self._names = _listed_in(manifest)
         elif (self._work / _LIST).is_file():
@@ -41,7 +44,26 @@ class OwnedFiles:
         for name in self._present():
             if name not in self._names:
                 raise LmshardError(
-                    f"{self._out / name} is in the way, and lmshard did not write it. Move it, or choose another -o."
+                    f"{self._out / name} is in the way, and no manifest or run there lists it as lmshard's. Move it, "
+                    "or choose another -o."
+                )
+
+    def refuse_edited(self) -> None:
+        """Of the small files, which a user may well open and add to."""
+        for name, expected in self._checksums.items():
+            file = self._out / name
+            if file.is_file() and checksum(file) != expected:
+                raise LmshardError(f"{file} has changed since lmshard wrote it. Move it, or choose another -o.")
+
+    def refuse_as_inputs(self, inputs: Iterable[str]) -> None:
+        """`inputs` are the names of the files that the run will read."""
+        if not self._names:
+            return
+        folder = f"{self._out.resolved()}/"
+        for name in inputs:
+            if not is_url(name) and str(locate(name).resolved()).removeprefix(folder) in self._names:
+                raise LmshardError(
+                    f"The input {name} would be replaced by this run. Copy it out, or choose another -o."
                 )
 
     def reserve(self, names: Iterable[str] = ()) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, Packing
+from lmshard.format.manifest import Manifest, Packing, read_stored_manifest
 from lmshard.read.listing import open_shards
 from lmshard.read.split import SPLITS, Split
 from lmshard.read.stream import Stream
@@ -49,10 +49,11 @@ class Documents(Sequence[Document]):
 
     def _document(self, number: int) -> Document:
         split = self._split
+        split.require_unchanged()
         ((shard, at, _),) = split.index.spans(number, number + 1)
         entry = dict(zip(split.index.dtype.names or (), split.index.file(shard)[at].item()))
         fits = 0 <= entry["start"] < entry["end"] <= split.shards[shard].tokens
-        if not fits or not 0 <= entry["file"] < len(self._sources):
+        if not fits or not 0 <= entry["file"] < len(self._sources) or entry["row"] < 1:
             raise split.damaged_index(shard)
         span = slice(entry["start"], entry["end"])
         tokens = split.tokens.file(shard)[span]
@@ -162,5 +163,17 @@ def _reopen(path: str, fingerprint: str) -> Dataset:
     """Pickles name this function, so it keeps its name and its module."""
     dataset = Dataset(path)
     if dataset.fingerprint != fingerprint:
-        raise LmshardError(f"{path} has changed since it was opened. Restore it, or start again on the new data.")
+        raise changed_since_opened(path)
     return dataset
+
+
+def require_still_in_place(dataset: Dataset) -> None:
+    """For one who will open its folder again. Damage is left for them to find."""
+    root = dataset.location
+    now = read_stored_manifest(root).get("fingerprint") if dataset.manifest else open_shards(root).fingerprint
+    if now != dataset.fingerprint:
+        raise changed_since_opened(str(root))
+
+
+def changed_since_opened(path: str) -> LmshardError:
+    return LmshardError(f"{path} has changed since it was opened. Restore it, or start again on the new data.")

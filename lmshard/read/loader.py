@@ -17,7 +17,7 @@ from lmshard.read.state import read_state, restore_position, save_state
 from lmshard.read.steps import Shape, steps_from
 
 B = TypeVar("B")
-_MADE_ON_OPENING = ("_lock", "_sequence", "_batcher", "_batches", "_batches_serve", "_position")
+_MADE_ON_OPENING = ("_lock", "_sequence", "_batcher", "_batches", "_batches_serve", "_position", "_last_thread")
 _PICKLED_STATE = ""  # a key that no attribute can have
 
 
@@ -68,6 +68,7 @@ class BaseLoader(Generic[B]):
         self._batcher = Batcher(self._sequence.sources, self._options.fields)
         self._batches: Iterator[tuple[B, Position]] = iter(())
         self._batches_serve: tuple[Position, Shape] | None = None  # what the next of `_batches` is
+        self._last_thread: int | None = None  # that was handed a batch
         self._lock = threading.RLock()  # held while the position moves, so that threads never get the same step
         pause_for_forks(self)
 
@@ -121,6 +122,7 @@ class BaseLoader(Generic[B]):
             batch, self._position = next(self._batches)
             self._batches_serve = (self._position, shape)
             self._placed_by = None
+            self._last_thread = threading.get_ident()
         return batch
 
     def __next__(self) -> B:
@@ -131,8 +133,19 @@ class BaseLoader(Generic[B]):
         with self._lock:
             placed_within = self._placed_by is not None and self.position != self._sequence.end()
             if self._sequence.is_validation and not placed_within:
+                self._warn_of_shared_pass()
                 self._position = self._position._replace(cursor=Cursor())
         return self
+
+    def _warn_of_shared_pass(self) -> None:
+        in_mid_pass = self.position not in (0, self._sequence.end())
+        if in_mid_pass and self._last_thread not in (None, threading.get_ident()):
+            warnings.warn(
+                f"Validation starts again, and so repeats the {self.position:,} samples that another thread has read. "
+                "To share one pass, call iter(loader) once, and next(loader) in each thread.",
+                LmshardWarning,
+                stacklevel=3,
+            )
 
     def __len__(self) -> int:
         """The steps of a whole run, on every rank."""

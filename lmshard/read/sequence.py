@@ -8,7 +8,7 @@ import numpy as np
 from lmshard.errors import LmshardError
 from lmshard.format.added_tokens import DIFFERENT_RULES, matching_rules
 from lmshard.format.layout import TOKENIZER, Array
-from lmshard.read.dataset import Dataset
+from lmshard.read.dataset import Dataset, changed_since_opened
 from lmshard.read.mixture import Mixture, are_weights
 from lmshard.read.options import SampleOptions, Weights, whole_number
 from lmshard.read.order import samples_at
@@ -27,14 +27,21 @@ class SampleSequence:
         self.seq_len = options.seq_len or _own_length(datasets)
         self.sources = [open_samples(dataset, options, self.seq_len) for dataset in datasets]
         self.size = sum(source.count for source in self.sources)
+        self.fingerprints = [dataset.fingerprint for dataset in datasets]
         self._names = [str(path) for path in paths]
         # The mixture sees sources in the order of their contents, so that neither paths nor their order matter.
-        self.canonical = sorted(range(len(datasets)), key=lambda number: datasets[number].fingerprint)
+        self.canonical = sorted(range(len(datasets)), key=self.fingerprints.__getitem__)
         self.weights = self.checked_weights(data) if isinstance(data, Mapping) else (1.0,)
 
     @property
     def is_validation(self) -> bool:
         return self.options.split == "val"
+
+    def require_contents(self, fingerprints: list[str]) -> None:
+        """Those of an earlier sequence with the same options."""
+        for name, before, now in zip(self._names, fingerprints, self.fingerprints, strict=True):
+            if before != now:
+                raise changed_since_opened(name)
 
     def checked_weights(self, weights: Weights) -> tuple[float, ...]:
         """The weights in canonical order."""

@@ -31,7 +31,13 @@ class Split:
         self.name = name
         self.shards = shards
         self.real_tokens = sum(shard.tokens - shard.padding for shard in shards)
-        self.tokens = Stream(lambda at: shard_set.tokens(shards[at], scattered), sizes, shard_set.dtype, scattered)
+        self.tokens = Stream(
+            lambda at: shard_set.tokens(shards[at], scattered),
+            sizes,
+            shard_set.dtype,
+            scattered,
+            before_slice=shard_set.require_unchanged,
+        )
         self.mask: Stream | None = None
         if shard_set.has_masks:
             self.mask = Stream(lambda at: shard_set.mask(shards[at], scattered), sizes, np.dtype(bool), scattered)

@@ -24,8 +24,14 @@ class Stream:
     """A sequence of items, sliceable across files. Files are mapped, and checked, when first read."""
 
     def __init__(
-        self, open_file: Callable[[int], Array], counts: Sequence[int], dtype: np.dtype[Any], scattered: bool = False
+        self,
+        open_file: Callable[[int], Array],
+        counts: Sequence[int],
+        dtype: np.dtype[Any],
+        scattered: bool = False,
+        before_slice: Callable[[], None] = lambda: None,
     ) -> None:
+        self._before_slice = before_slice
         self.dtype = dtype
         self.edges = list(itertools.accumulate(counts, initial=0))
         self._open_file = open_file
@@ -40,6 +46,7 @@ class Stream:
         start, stop, step = key.indices(len(self))
         if step != 1:
             raise IndexError("a stream is read in contiguous slices")
+        self._before_slice()
         views = list(self.views(start, stop))
         return views[0] if len(views) == 1 else np.concatenate([np.empty(0, self.dtype), *views])
 

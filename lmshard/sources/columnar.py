@@ -25,6 +25,7 @@ _MOST_ROWS = 16_384
 # of its real size, so it is read in small batches.
 _DICTIONARY_BYTES_A_ROW = 16
 _DICTIONARY_ROWS = 256
+_REPEATED_BYTES = 512 << 20  # the most that a batch may take if every row repeats the whole dictionary
 _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -200,10 +201,21 @@ def _owned_rows(groups: list[Any], unit: Unit, file_size: int) -> Iterator[tuple
 
 
 def _batch_rows(group: Any, leaves: list[int]) -> int:
-    stored = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
+    chunks = [group.column(leaf) for leaf in leaves]
+    stored = sum(chunk.total_uncompressed_size for chunk in chunks)
     if stored < _DICTIONARY_BYTES_A_ROW * group.num_rows:
-        return _DICTIONARY_ROWS
-    return int(min(_MOST_ROWS, max(1, BATCH_BYTES * group.num_rows // stored)))
+        rows = _DICTIONARY_ROWS
+    else:
+        rows = min(_MOST_ROWS, BATCH_BYTES * group.num_rows // stored)
+    if dictionaries := sum(chunk.total_uncompressed_size for chunk in chunks if _is_mostly_dictionary(chunk)):
+        rows = min(rows, _REPEATED_BYTES // dictionaries)
+    return int(max(1, rows))
+
+
+def _is_mostly_dictionary(chunk: Any) -> bool:
+    if not chunk.has_dictionary_page:
+        return False
+    return bool(2 * (chunk.data_page_offset - chunk.dictionary_page_offset) > chunk.total_compressed_size)
 
 
 def _in_slices(table: Any, columns: _Columns) -> Iterator[RecordBatch]:

@@ -82,6 +82,8 @@ class Finder:
         if text == "-":
             return [_standard_input()]
         if text.lower().startswith("file://"):
+            if not urlsplit(text).path:
+                raise LmshardError(f"{text} names a host and no file. Write file:///path, with three slashes.")
             text = unquote(urlsplit(text).path)
         if names.is_url(text):
             return self._remote(text)

@@ -13,9 +13,11 @@ from lmshard.sources.names import is_web_url, redact
 # Query parameters that grant access, and so do not say which file is meant. `key` is not one: it often names the file.
 _ACCESS = re.compile(
     r"x-(amz|goog|oss|cos|obs|bz)-.*|response-(content-.*|cache-control|expires)|oauth_.*|temp_url_.*"
-    r"|sig|signature|hmac|expires?|expiry|key-pair-id|(aws|oss)?accesskeyid|googleaccessid|jwt|auth|authorization"
-    r"|_*((access|auth|api|id|private|security|session|bearer)[_-]?)?token_*|api[_-]?key|(client_)?secret|passw(or)?d"
+    r"|sig|signature|hmac|expires?|expiry|key-pair-id|(aws|oss)?accesskeyid|googleaccessid"
+    r"|api[_-]?key|(client_)?secret|passw(or)?d"
 )
+# These usually do no more, but a download link may have nothing else to say which file it is for.
+_TOKEN = re.compile(r"jwt|auth|authorization|_*((access|auth|api|id|private|security|session|bearer)[_-]?)?token_*")
 # These do so only beside the parameter that shows the URL to be signed by Azure, or by CloudFront.
 _ACCESS_BESIDE = {
     "sig": re.compile(r"s[eiprstv]|spr|srt|sip|ses|sdd|sk(oid|tid|[tesv])|s[au]oid|scid|rsc[cdelt]"),
@@ -37,13 +39,16 @@ def of_local(path: str, status: os.stat_result) -> str:
 
 
 def of_url(url: str, size: int | None, version: str) -> str:
-    """The same under every signature. Size and version tell files apart where a token alone selects one."""
+    """The same under every signature. Where a token alone may select the file, only an ETag says that it did not."""
     scheme, _, rest = redact(url).partition("://")
     scheme = scheme.lower()
+    query = query_digest(url)
     if is_web_url(url):
+        if not is_etag(version):
+            query += _digest([pair for pair in _parameters(urlsplit(url).query) if _TOKEN.fullmatch(pair[0].lower())])
         host, _, path = rest.partition("/")
         rest = _DEFAULT_PORT.sub("", host.lower()) + os.path.normpath("/" + unquote(path))
-    return f"{_SCHEME_ALIASES.get(scheme, scheme)}://{rest} {query_digest(url)} {size} {bare(version)}"
+    return f"{_SCHEME_ALIASES.get(scheme, scheme)}://{rest} {query} {size} {bare(version)}"
 
 
 def query_digest(url: str) -> str:
@@ -51,14 +56,25 @@ def query_digest(url: str) -> str:
     query = urlsplit(url).query
     if not is_web_url(url) and "=" not in query:  # the `?` is a wildcard, or part of the name
         return ""
-    pairs = parse_qsl(query, keep_blank_values=True, errors="backslashreplace")
+    pairs = _parameters(query)
     present = {name.lower() for name, _ in pairs}
-    access = [_ACCESS, *(pattern for sign, pattern in _ACCESS_BESIDE.items() if sign in present)]
-    selecting = [pair for pair in pairs if not any(pattern.fullmatch(pair[0].lower()) for pattern in access)]
-    if not selecting:
+    access = [_ACCESS, _TOKEN, *(pattern for sign, pattern in _ACCESS_BESIDE.items() if sign in present)]
+    return _digest([pair for pair in pairs if not any(pattern.fullmatch(pair[0].lower()) for pattern in access)])
+
+
+def _parameters(query: str) -> list[tuple[str, str]]:
+    return parse_qsl(query, keep_blank_values=True, errors="backslashreplace")
+
+
+def _digest(parameters: list[tuple[str, str]]) -> str:
+    if not parameters:
         return ""
-    selecting.sort(key=lambda pair: pair[0])  # the values of a repeated name keep their order
-    return hashlib.sha256(ascii(selecting).encode()).hexdigest()[:16]
+    by_name = sorted(parameters, key=lambda pair: pair[0])  # the values of a repeated name keep their order
+    return hashlib.sha256(ascii(by_name).encode()).hexdigest()[:16]
+
+
+def is_etag(version: str) -> bool:
+    return strong(version).startswith('"')
 
 
 def strong(version: str) -> str:

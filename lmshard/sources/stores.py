@@ -2,7 +2,10 @@
 
 import gc
 import os
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from lmshard.errors import LmshardError, brief
@@ -113,7 +116,20 @@ def _open(url: str) -> tuple[Any, str]:
         raise LmshardError(f"Cannot open {redact(url)}: {redact_urls(brief(error))}. {remedy}.") from None
     if system.async_impl:
         _async_clients.add(type(system))
+        if "s3" in system.protocol:
+            system.close_session = partial(_close_s3_session, type(system).close_session)
     return system, path
+
+
+def _close_s3_session(own_way: Callable[[Any, Any], None], loop: Any, session: Any) -> None:
+    """s3fs allows this 0.1 seconds. On a busy machine it gives up, and aiohttp complains on stderr."""
+    from fsspec import asyn
+
+    if loop is None or not loop.is_running() or threading.current_thread() is asyn.iothread[0]:
+        own_way(loop, session)
+        return
+    with suppress(asyn.FSTimeoutError):
+        asyn.sync(loop, session.__aexit__, None, None, None, timeout=_CLOSING_SECONDS)
 
 
 def _close_clients() -> None:

@@ -70,6 +70,11 @@ class LocalLocation(Location):
     def move_to(self, target: Location) -> None:
         os.replace(self.address, target.address)
 
+    def take_permissions_of(self, other: Location) -> None:
+        with suppress(PermissionError):  # one may not be in the other's group
+            os.chown(self.address, -1, os.stat(other.address).st_gid)
+        shutil.copymode(other.address, self.address)
+
     def flush(self) -> None:
         descriptor = os.open(self.address, os.O_RDONLY)
         try:

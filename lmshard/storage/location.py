@@ -100,6 +100,9 @@ class Location(ABC):
     def move_to(self, target: "Location") -> None:
         """Give a file or a folder another name in the same store, in place of a file or an empty folder."""
 
+    def take_permissions_of(self, other: "Location") -> None:  # noqa: B027
+        """Where the store has any."""
+
     @abstractmethod
     def flush(self) -> None:
         """Make a file, or the names in a folder, durable."""

@@ -11,6 +11,7 @@ import pytest
 
 from lmshard.jobs.export import writers
 from lmshard.jobs.tokenize import job
+from tests.jobs.test_damage import flip
 from tests.jobs.test_resume import Crash
 from tests.support import COMMAND, everything, files, run, write, write_jsonl
 
@@ -150,3 +151,39 @@ def test_export_to_an_empty_mount_point(dataset, tmp_path, mount):
     command = ["unshare", "--mount", "sh", "-c", script, "sh", *COMMAND, "export", dataset.path, "-o", "out", "-q"]
     listed = set(subprocess.check_output(command, cwd=tmp_path, text=True).split()) - {"lost+found"}
     assert listed == {"train.bin", "train.idx", "val.bin", "val.idx"}
+
+
+def test_own_files_that_are_inputs_or_were_edited_are_kept(tokenize, tmp_path, corpus):
+    source = write(tmp_path / "a.jsonl", '{"text": "a"}\n{broken\n')
+    out = tokenize(source, "--on-error", "skip", "--max-errors", "90%").path
+    os.symlink(out / "bad_records.jsonl", tmp_path / "link.jsonl")
+    error = tokenize.error(tmp_path / "link.jsonl", "--text-field", "reason", "--overwrite", out=out)
+    assert "would be replaced by this run" in error
+    write(out / "bad_records.jsonl", "my notes")
+    assert "has changed since lmshard wrote it" in tokenize.error(corpus, "--overwrite", out=out)
+    assert (out / "bad_records.jsonl").read_text() == "my notes"
+
+
+def test_a_pack_is_not_given_up_for_a_damaged_source(tokenize, tmp_path, corpus):
+    source = tokenize(corpus).path
+    command = ("pack", source, "-o", tmp_path / "packed", "--seq-len", 64)
+    run(*command)
+    before = everything(tmp_path / "packed")
+    flip(max((source / "shards").iterdir()))
+    assert "is damaged" in run(*command, "--overwrite", code=1).stderr
+    assert everything(tmp_path / "packed") == before
+
+
+def test_a_dataset_that_lacks_a_shard_is_not_complete(tokenize, corpus):
+    out = tokenize(corpus).path
+    before = files(out)
+    max((out / "shards").iterdir()).unlink()
+    assert "--overwrite" in tokenize.error(corpus, out=out)
+    assert files(tokenize(corpus, "--overwrite", out=out)) == before
+
+
+def test_an_export_keeps_its_folders_mode_and_stays_out_of_the_shards(dataset, tmp_path):
+    (tmp_path / "out").mkdir(0o700)
+    export(dataset, tmp_path / "out")
+    assert (tmp_path / "out").stat().st_mode & 0o777 == 0o700
+    assert "among the dataset's own files" in export(dataset, dataset.path / "shards/e", code=1)

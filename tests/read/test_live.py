@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,3 +95,29 @@ def test_a_shard_that_is_cut_short_in_place(versions, tmp_path):
     np.save(next((versions[0].path / "shards").iterdir()), np.zeros(1, np.uint16))
     with pytest.raises(lmshard.LmshardError, match="has changed"):
         next(loader)
+
+
+@pytest.mark.parametrize("read", [lambda data: data.documents()[0], lambda data: data.tokens()[:5]])
+def test_documents_and_tokens_that_are_written_over(versions, tmp_path, read):
+    data = pack(versions[0], tmp_path / "out", *PAD)
+    read(data)
+    replace("cp", versions[1], data.path, tmp_path)
+    with pytest.raises(lmshard.LmshardError, match="has changed"):
+        for _ in range(3):  # each read looks at one of the mapped files
+            read(data)
+
+
+def test_a_job_on_an_open_dataset_that_was_replaced(versions, tmp_path):
+    data = pack(versions[0], tmp_path / "out", *PAD)
+    replace("mv", versions[1], data.path, tmp_path)
+    for job in (lambda: lmshard.verify(data), lambda: lmshard.export(data, tmp_path / "e", format="parquet")):
+        with pytest.raises(lmshard.LmshardError, match="has changed since it was opened"):
+            job()
+
+
+def test_a_second_thread_that_restarts_validation(dataset):
+    loader = lmshard.Loader(dataset, 16, split="val")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(next, loader).result()
+        with pytest.warns(lmshard.LmshardWarning, match="another thread"):
+            iter(loader)

@@ -71,3 +71,11 @@ def test_a_worker_that_dies_names_its_file(tokenize, tmp_path, monkeypatch, how,
     error = tokenize.error(write(tmp_path / "a.parquet", saved(pq.ParquetWriter)), "--kind", "text")
     assert f"killed by {how.name} while it read {tmp_path}/a.parquet" in error
     assert [word for word in ("probably damaged", "memory") if word in error] == [advice]
+
+
+def test_rows_that_repeat_a_huge_value_are_read_a_few_at_a_time(tmp_path):
+    value = "".join(random.Random(0).choices("abcdefgh ", k=8 << 20))
+    column = pa.DictionaryArray.from_arrays([0] * 100_000, [value])
+    pq.write_table(pa.table({"text": column}), tmp_path / "a.parquet", store_schema=False)
+    group = pq.read_metadata(tmp_path / "a.parquet").row_group(0)
+    assert columnar._batch_rows(group, [0]) * len(value) <= 512 << 20

@@ -83,7 +83,6 @@ def test_a_query_tells_files_apart(tokenize, get):
         "X-Goog-Date={0}&X-Goog-Signature={0}",
         "st={0}&se={0}&sp=r&sig={0}",
         "Expires={0}&Policy={0}&Signature={0}&Key-Pair-Id={0}",
-        "token={0}",
     ],
 )
 def test_a_signature_does_not(tokenize, get, signature):
@@ -95,6 +94,20 @@ def test_a_signature_does_not(tokenize, get, signature):
     assert "already complete" in tokenize.result.stdout
     tokenize(first, second)
     assert "2 times" in tokenize.result.stderr
+
+
+def test_a_token_does_only_where_there_is_no_etag(tokenize, server):
+    server.files["/a.jsonl"] = server.files["/b.jsonl"] = jsonl(["a"])
+    arguments = [
+        f"{server.url}/b.jsonl",
+        f"{server.url}/a.jsonl?token=1",
+        "--val-input",
+        f"{server.url}/a.jsonl?token=2",
+    ]
+    assert len(decoded(tokenize(*arguments))) == 1
+    server.etag = lambda data: None
+    assert len(decoded(tokenize(*arguments))) == 2
+    assert "has the size and path of --val-input" in tokenize.result.stderr
 
 
 def test_what_may_be_one_file_is_warned_of(tokenize, server):

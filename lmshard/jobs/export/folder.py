@@ -76,6 +76,8 @@ def exporting_to(target: Location, overwrite: bool) -> Iterator[NewFiles]:
         _remove_drafts(work)  # of an export that was killed
         new = NewFiles(work / "new")
         new.folder.make_folder()
+        if swaps_whole and target.exists():
+            new.folder.take_permissions_of(target)
         yield new
         (new.folder / LISTING).write(json.dumps({"files": new.checksums}, indent=1).encode())
         if _versions(target) != old_files:

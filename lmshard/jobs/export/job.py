@@ -18,6 +18,9 @@ def export(options: ExportOptions, observer: Observer) -> list[str]:
     shards = sum(len(split.shards) for split in splits)
     tokens = sum(len(split.tokens) for split in splits)
     target = locate(options.out).resolved()
+    for folder in (layout.SHARDS, layout.INDEX, layout.MASKS):
+        if f"{target}/".startswith(f"{dataset.location.resolved() / folder}/"):
+            raise LmshardError(f"{target} lies among the dataset's own files. Choose another -o.")
     with exporting_to(target, options.overwrite) as files, observer.stage("export", shards, tokens) as add_tokens:
         for split in splits:
             WRITERS[options.format](SplitExport(dataset, split, files, add_tokens))

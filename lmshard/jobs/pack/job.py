@@ -10,7 +10,7 @@ from lmshard.format import layout
 from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, fingerprint
 from lmshard.format.recipe import PackRecipe
 from lmshard.format.writing import check_index
-from lmshard.jobs.check import check_shards
+from lmshard.jobs.check import check_here, check_shards
 from lmshard.jobs.commit import Written, commit
 from lmshard.jobs.pack.tasks import Group, GroupInShard, PlanGroup, SplitReference, WriteRows
 from lmshard.jobs.request import Request
@@ -47,6 +47,9 @@ def pack(options: PackOptions, observer: Observer) -> Outcome:
     if str(options.target.resolved()) == str(dataset.location.resolved()):
         raise LmshardError("pack does not write over the dataset that it reads. Choose another -o.")
     recipe = _recipe(options, manifest, options.strategy, _pad_id(options, dataset, manifest))
+    if options.overwrite and options.executor == "local" and (options.target / layout.MANIFEST).exists():
+        _copied_files(dataset, manifest)  # if the source is damaged, OUT may be the only sound copy of it
+        check_here(dataset.location, manifest)
     # A detached run goes on in another working folder.
     options = dataclasses.replace(options, dataset=str(dataset.location), out=str(options.target))
     return run_plan(PackPlan(options, recipe, manifest["inputs"]), build_packed, observer)
@@ -67,7 +70,7 @@ def compare_strategies(options: PackOptions) -> list[Packing]:
 def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
     recipe = plan.recipe
     dataset, source = _open(plan.options)
-    files = {name: dataset.read_file(name) for name in source["files"] if name != layout.BAD_RECORDS}
+    files = _copied_files(dataset, source)
     check_shards(dataset.location, source, stages)
     groups = _plan_groups(recipe, dataset, stages)
     packing = _report(recipe, source, groups)
@@ -92,6 +95,11 @@ def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
         "inputs": source["inputs"],
     }
     return commit(plan.options.target, stages.workspace, contents, shards, files)
+
+
+def _copied_files(dataset: Dataset, manifest: Manifest) -> dict[str, bytes]:
+    """Each is checked as it is read."""
+    return {name: dataset.read_file(name) for name in manifest["files"] if name != layout.BAD_RECORDS}
 
 
 def _open(options: PackOptions) -> tuple[Dataset, Manifest]:

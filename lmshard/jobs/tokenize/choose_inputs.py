@@ -9,6 +9,7 @@ from lmshard.errors import LmshardError
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
 from lmshard.sources.find import Finder
+from lmshard.sources.identity import is_etag
 from lmshard.sources.inputs import Input
 from lmshard.sources.passed_over import leftover_kind
 from lmshard.sources.split_names import held_out_by_name
@@ -85,14 +86,19 @@ def _without_held_out(inputs: list[Input], val_inputs: list[Input], observer: Ob
 
 def _warn_of_look_alikes(inputs: list[Input], val_inputs: list[Input], observer: Observer) -> None:
     """An ETag proves nothing across URLs, since some servers make it of size and time. So nothing is left out."""
-    held_out = {(item.size, item.version): item for item in val_inputs if item.version.startswith('"')}
+    held_out = {_likeness(item): item for item in val_inputs if item.is_remote}
     for item in inputs:
-        if item.size and (twin := held_out.get((item.size, item.version))):
+        if item.size and (twin := held_out.get(_likeness(item))):
+            shared = "ETag" if is_etag(item.version) else "path"
             observer.warn(
-                f"The input {item.name} has the size and ETag of --val-input {twin.name}. If they are one file, leave "
-                "it out of the inputs, or it is trained on too."
+                f"The input {item.name} has the size and {shared} of --val-input {twin.name}. If they are one file, "
+                "leave it out of the inputs, or it is trained on too."
             )
             return
+
+
+def _likeness(item: Input) -> tuple[object, ...]:
+    return (item.size, item.version) if is_etag(item.version) else (item.size, item.name, item.query)
 
 
 def _warn_of_empty(inputs: list[Input], observer: Observer) -> None:

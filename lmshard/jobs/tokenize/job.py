@@ -124,7 +124,7 @@ def _warn_if_far_from(target: int, taken: int, tokens: int, observer: Observer) 
     elif taken - target > max(target, tokens // 10, _NOTABLE_TOKENS):
         observer.warn(
             f"Validation has {taken:,} of the {tokens:,} tokens, not {target:,}, because it holds one huge or much "
-            "repeated document. Change --seed or --val-from, or pass --val-input."
+            "repeated document. Choose other documents with --val-from sample and a --seed, or --val-input."
         )
 
 
