@@ -2,10 +2,7 @@
 
 import gc
 import os
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from lmshard.errors import LmshardError, brief
@@ -20,6 +17,7 @@ _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified")  # each 
 _CLOSING_SECONDS = 5
 
 _async_clients: set[Any] = set()  # the classes of those that were opened since the last fork
+_s3_clients: set[Any] = set()
 
 
 def describe(url: str) -> Input:
@@ -117,19 +115,8 @@ def _open(url: str) -> tuple[Any, str]:
     if system.async_impl:
         _async_clients.add(type(system))
         if "s3" in system.protocol:
-            system.close_session = partial(_close_s3_session, type(system).close_session)
+            _s3_clients.add(system)
     return system, path
-
-
-def _close_s3_session(own_way: Callable[[Any, Any], None], loop: Any, session: Any) -> None:
-    """s3fs allows this 0.1 seconds. On a busy machine it gives up, and aiohttp complains on stderr."""
-    from fsspec import asyn
-
-    if loop is None or not loop.is_running() or threading.current_thread() is asyn.iothread[0]:
-        own_way(loop, session)
-        return
-    with suppress(asyn.FSTimeoutError):
-        asyn.sync(loop, session.__aexit__, None, None, None, timeout=_CLOSING_SECONDS)
 
 
 def _close_clients() -> None:
@@ -147,11 +134,15 @@ def _close_clients() -> None:
     if loop is None:
         return
     try:
+        for system in _s3_clients:  # these are not always collected, and aiohttp then complains when Python exits
+            if sessions := getattr(system, "_s3creator", None):
+                asyn.sync(loop, sessions.__aexit__, None, None, None, timeout=_CLOSING_SECONDS)
         asyncio.run_coroutine_threadsafe(loop.shutdown_default_executor(), loop).result(_CLOSING_SECONDS)
     finally:
         loop.call_soon_threadsafe(loop.stop)
         thread.join(_CLOSING_SECONDS)
         asyn.reset_lock()
+        _s3_clients.clear()
     loop.close()
 
 

@@ -214,7 +214,8 @@ def test_s3(tokenize, texts):
             "AWS_SECRET_ACCESS_KEY": "b",
             "AWS_DEFAULT_REGION": "us-east-1",
         }
-        finish(spawn(*tokenize.arguments("s3://corpus/web/", "s3://corpus/web/*.parquet", "--val-tokens", 0), env=env))
+        arguments = tokenize.arguments("s3://corpus/web/", "s3://corpus/web/*.parquet", "--val-tokens", 0)
+        assert "Unclosed" not in finish(spawn(*arguments, env=env))[1]
         data = lmshard.open(tokenize.out)
         assert decoded(data) == texts * 6
         assert data.documents()[-1].source == "s3://corpus/web/2.parquet"
