@@ -9,6 +9,7 @@ from lmshard.lookup import field_of
 
 MESSAGE_LISTS = ("messages", "conversations", "conversation")
 ANSWERS = ("completion", "response")
+QUESTIONS = ("question", "input", "query", "problem")  # which are read as a prompt only if a flag says so
 PREFERENCE_PAIRS = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -22,7 +23,10 @@ _CHAT_SHAPES = (
     *PREFERENCE_PAIRS,
 )
 VERDICTS = ("label", "kto_tag", "desirable", "is_correct", "correct", "weight")  # on a whole record
-_CHAT_EXTRAS = ("input", "context", "history", "system", "system_prompt", "tools", "functions", "chat_template_kwargs")
+_CHAT_EXTRAS = (
+    *("input", "context", "history", "system", "system_prompt", "documents"),
+    *("tools", "available_tools", "functions", "chat_template_kwargs"),
+)
 CHAT_COLUMNS = (*(name for shape in _CHAT_SHAPES for name in shape), *_CHAT_EXTRAS, *VERDICTS)
 
 
@@ -69,11 +73,16 @@ def guess_kind(records: Iterable[dict[str, Any]], choice_fields: ChoiceFields) -
             return "text"
         if _has(record, question, choice_fields.choices_field) or _has(record, question, "A"):
             return "choice"
-        if any(_has(record, *shape) for shape in _CHAT_SHAPES):
+        if chat_fields_of(record):
             return "chat"
         if _has(record, question, OTHER_CHOICE_NAMES["choices"]):
             return "choice"
     return "text"
+
+
+def chat_fields_of(record: dict[str, Any]) -> tuple[str, ...]:
+    """Those by which it would be a conversation, if any."""
+    return next((shape for shape in _CHAT_SHAPES if _has(record, *shape)), ())
 
 
 def _has(record: dict[str, Any], *names: str) -> bool:

@@ -32,8 +32,12 @@ NOTES: dict[str, Notice] = {
     ),
     # Chat: the record
     "unused_text": Notice(
-        "had long text in a field that was not used",
+        "had text in a field that was not used",
         "If it belongs to the conversation, name it with --context-field, --prompt-field or --completion-field",
+    ),
+    "completion_with_prompt": Notice(
+        "had a completion that asks a question of its own, after the prompt's",
+        "If it is the whole conversation, name it with --messages-field",
     ),
     "partial_weight": Notice("had a message with a weight other than 0 or 1, which was trained in full"),
     "unclear_flag": Notice(

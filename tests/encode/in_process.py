@@ -5,7 +5,8 @@ from unittest import mock
 import numpy as np
 
 from lmshard.encode.chat import encoder
-from lmshard.encode.chat.conversation import Conversation, parse_conversation
+from lmshard.encode.chat.conversation import Conversation
+from lmshard.encode.chat.shapes import parse_conversation
 from lmshard.encode.documents import ChatSettings, EncoderSettings
 from lmshard.encode.engine import AuditedEngine
 from tests.vocabularies import template
@@ -18,12 +19,15 @@ class Chat:
         """`name` is that of one of TRL's templates, or a template's source."""
         source = name if "{" in name else template(name).read_text()
         chat = ChatSettings((("default", source),), tuple(VARIABLES.items()), train_on, None, per_turn)
+        self.settings = chat
         self.encoder = encoder.ChatEncoder(tokenizer_json, EncoderSettings("chat", "uint16", 0, chat=chat), fast=False)
 
     def __call__(self, messages, tools=None, **fields):
         """Sets `texts`, `runs` (the trained texts of each document) and `events`."""
-        parsed = parse_conversation({"messages": messages, "tools": tools})
-        conversation = Conversation(parsed.messages, parsed.tools, {})._replace(**fields)
+        parsed = parse_conversation({"messages": messages, "tools": tools}, self.settings)
+        conversation = Conversation(
+            parsed.messages, parsed.tools, {}, argument_strings=parsed.argument_strings
+        )._replace(**fields)
         with mock.patch.object(encoder, "parse_conversation", return_value=conversation):
             encoded = self.encoder.encode([1], [{}], AuditedEngine(self.encoder.engine))
         self.events = {event.reason: event.detail for event in encoded.events}

@@ -159,7 +159,7 @@ def test_a_message_cannot_forge_a_turn(chat, name):
         ({"messages": turns("only a question")}, "qwen3", "line 2: the conversation has no assistant turn"),
         ({"messages": turns([{"type": "image"}], "x")}, "qwen3", "not text"),
         (tool_use("{broken"), "qwen3", "not valid JSON"),
-        ({"conversations": [{"from": "function_call", "value": '{"name": "f", "args": {}}'}]}, "qwen3", "Rename them"),
+        ({"conversations": [{"from": "function_call", "value": '{"name": "f", "input": {}}'}]}, "qwen3", "Rename them"),
         (tool_use({}), "smollm2", "leaves out the call of 'weather'"),
         (tool_use({}), "gemma3", "roles must alternate"),
         ({}, "{{ messages | map(attribute='content') | join }}", "Cannot tell where"),

@@ -1,6 +1,7 @@
 """Every common way to write a conversation gives the document of the plain one, or says why not."""
 
 import json
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -174,3 +175,81 @@ def test_prompt_and_completion_with_no_template(tokenize, tmp_path, tiny, bos):
     run("verify", data.path, "--against-source", 2)
     run("verify", pack(data, tmp_path / "p", "--seq-len", 64).path, "--against-source", 2)
     assert tokenize(source, "--train-on", "all", "--val-tokens", 0).documents()[0].loss_mask.all()
+
+
+def text_of(data, number=0):
+    return data.decode(data.documents()[number].tokens)
+
+
+def test_a_completion_that_is_the_whole_conversation(chat, tokenize):
+    whole = [{"role": "system", "content": "S"}, *turns("first", "shared", "second", "chosen")]
+    data = chat([{"prompt": "second ", "completion": whole}, {"messages": whole}], "smollm2")
+    assert (text_of(data, 0), trained(data)) == (text_of(data, 1), ["chosen<|im_end|>"])
+    chat([{"prompt": "another", "completion": whole}], "smollm2")
+    assert "--messages-field" in tokenize.result.stderr
+
+
+def test_short_fields_that_are_meant_for_the_model(chat, tokenize):
+    alpaca = {"instruction": "Translate", "input": "Good morning", "output": "Bonjour"}
+    plain = text_of(chat([alpaca], "smollm2"))
+    assert text_of(chat([alpaca], "smollm2", "--prompt-field", "instruction", "--completion-field", "output")) == plain
+    asked = [("Translate", "Good morning"), ("Translate\n\nGood morning", "Good morning")]
+    data = chat(
+        [{"prompt": prompt, "context": context, "completion": "Bonjour"} for prompt, context in asked], "smollm2"
+    )
+    assert text_of(data, 0) == text_of(data, 1) == plain
+    chat([{"prompt": "Q", "completion": "A", "history": [["Hi", "Ho"]]}], "smollm2")
+    assert "'history'" in tokenize.result.stderr
+
+
+def test_an_answer_beside_the_messages(chat):
+    assert trained(chat([{"messages": turns("Q", "old", "Again"), "response": 42}], "smollm2")) == ["42<|im_end|>"]
+
+
+def test_tools_and_calls_on_messages(chat):
+    usual = {"messages": [{"role": "system", "content": "S"}, *turns("Q", "")], "tools": TOOLS}
+    other = {"messages": [usual["messages"][0] | {"tools": TOOLS}, *turns("Q", None)]}
+    usual["messages"][2]["tool_calls"] = other["messages"][2]["function_calls"] = [CALL]
+    data = chat([usual, other], "qwen3")
+    assert text_of(data, 0) == text_of(data, 1) and "Oslo" in text_of(data)
+    other["messages"][2]["function_calls"] = 'weather(city="Oslo")'
+    assert "leaves out the 'function_calls'" in chat([other], "qwen3", fails=True)
+    assert 'weather(city="Oslo")' in trained(chat([other], "olmo3_instruct"))[0]
+
+
+def test_long_text_under_a_messages_unknown_key(chat, tokenize):
+    chat([answered(thought=LONG)], "smollm2")
+    assert "'thought' of message 2" in tokenize.result.stderr
+
+
+def test_flags_on_parts(chat, tokenize):
+    off, on = ({"type": "text", "text": "5", "weight": weight} for weight in (0, 1))
+    data = chat([answered(content=[off]), answered(label=False), answered(content=[off, on])], "smollm2")
+    assert [len(trained(data, number)) for number in range(3)] == [1, 1, 2]
+    assert data.manifest["accounting"]["notes"] == {"unclear_flag": 1}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "Q", "chosen": "A", "rejected": "B"},
+        {"input": {"messages": turns("Q")}, "preferred_output": turns("", "A")[1:], "non_preferred_output": []},
+        {"question": "Q", "answer": "A"},
+    ],
+)
+def test_advice_that_names_both_fields_works(chat, tokenize, tmp_path, record):
+    advice = re.search(
+        r"--prompt-field \w+ --completion-field \w+", tokenize.error(write_jsonl(tmp_path / "a.jsonl", [record]))
+    )
+    data = chat([record, record], "smollm2", *advice[0].split())
+    assert text_of(data) == text_of(chat([{"messages": turns("Q", "A")}], "smollm2"))
+
+
+def test_a_text_beside_a_prompt_and_completion(tokenize, tmp_path):
+    tokenize(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Q", "completion": "A", "text": "QA"}]))
+    assert "--kind chat" in tokenize.result.stderr
+
+
+def test_messages_as_pandas_writes_them(chat, tmp_path):
+    source = write(tmp_path / "a.csv", f'messages\n"{turns("Q", "A")}"\n')
+    assert trained(chat(source, "smollm2")) == ["A<|im_end|>"]

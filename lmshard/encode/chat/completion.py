@@ -7,18 +7,19 @@ import numpy as np
 
 from lmshard.encode.chat.conversation import Note
 from lmshard.encode.chat.offsets import Aligner
-from lmshard.encode.chat.shapes import completion_of, refuse_preference_pair, verdict_notes, with_context
+from lmshard.encode.chat.shapes import completion_of, refuse_preference_pair, verdict_notes, with_missing_context
 from lmshard.encode.chat.unused import TrackedRecord
 from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
+from lmshard.encode.end_markers import EndMarkers
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.encode.record import ANSWERS, MESSAGE_LISTS
 from lmshard.format.events import BadRecord, Event
 from lmshard.format.layout import Array
 
+_GET_TEMPLATE = "Use an instruct model's --tokenizer, or pass --chat-template FILE"
 _NEEDS_TEMPLATE = (
-    "this is a conversation, and the tokenizer has no chat template. Use an instruct model's --tokenizer, or pass "
-    "--chat-template FILE. To join two fields as they are, pass --prompt-field and --completion-field; to read one as "
-    "plain text, --text-field"
+    f"this is a conversation, and the tokenizer has no chat template. {_GET_TEMPLATE}. To join two fields as they are, "
+    "pass --prompt-field and --completion-field; to read one as plain text, --text-field"
 )
 
 
@@ -39,6 +40,10 @@ class CompletionEncoder:
         self._named = settings.chat.fields
         self._trains_all = settings.chat.train_on == "all"
         self._aligner = Aligner(self.engine)
+        special = {number: token.content for number, token in self.engine.added_tokens.items() if token.special}
+        self._end_markers = EndMarkers(
+            special, settings.eos_id, set(special.values() if settings.parse_special else ())
+        )
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
         pairs, events = [], []
@@ -67,6 +72,7 @@ class CompletionEncoder:
             kept.append(place)
             documents.append(ids)
             events += [Event(pair.row, reason, detail) for reason, detail in pair.notes]
+        events += self._end_markers.events([pairs[place].row for place in kept], [texts[place] for place in kept])
         settings = self._settings
         all_ids = np.concatenate([flat.ids[:0], *documents])
         tokens, lengths = frame(all_ids, flat.lengths[kept], settings.dtype, settings.bos_id, settings.eos_id)
@@ -86,12 +92,14 @@ class CompletionEncoder:
                 raise BadRecord("no_template", _NEEDS_TEMPLATE)
             raise BadRecord("missing_field", "")
         completion = completion_of(record, named, *ANSWERS)
-        if not isinstance(prompt, str) or not isinstance(completion, str) or record.peek("system", "tools"):
+        if not isinstance(prompt, str) or not isinstance(completion, str):
             raise BadRecord("no_template", _NEEDS_TEMPLATE)
+        if name := next(filter(record.peek, ("system", "tools")), None):
+            raise BadRecord("no_template", f"only a chat template can place the record's {name!r}. {_GET_TEMPLATE}")
         notes = verdict_notes(record, is_prompt_and_completion=True)
         if not completion.strip() and not (self._trains_all and prompt.strip()):
             raise BadRecord("empty_completion", "")
-        prompt = with_context(record, prompt, named)
+        prompt = with_missing_context(record, prompt, named)
         return _Pair(row, prompt, completion, notes + record.unused([prompt, completion]))
 
     def _mask(self, pair: _Pair, ids: Array) -> Array:

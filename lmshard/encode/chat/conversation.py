@@ -1,6 +1,8 @@
 """A conversation, in the one shape that templates take. shapes.py makes it from a record."""
 
+import ast
 import json
+import warnings
 from typing import Any, NamedTuple
 
 from lmshard.format.events import BadRecord
@@ -33,6 +35,21 @@ def parsed(value: Any, what: str) -> Any:
         return json.loads(value)
     except (ValueError, RecursionError):
         raise bad(f"{what} is a string that is not valid JSON. Fix the record") from None
+
+
+def parsed_messages(value: Any) -> Any:
+    """Likewise. pandas writes a list to a table as Python prints it."""
+    if not isinstance(value, str) or not value.startswith("[{'"):
+        return parsed(value, "the list of messages")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # an unknown escape: Python did not print this
+            return ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise bad(
+            "the list of messages is a printed array, which may have been shortened. Save the data as JSON Lines or "
+            "parquet"
+        ) from None
 
 
 def as_list(value: Any) -> list[Any]:

@@ -7,9 +7,16 @@ from lmshard.encode.chat.conversation import Message, Note, bad
 from lmshard.format.events import BadRecord
 
 _TRAINS = ("weight", "loss_weight", "train", "training", "trainable", "learn", "loss", "loss_mask", "step_loss_mask")
-_MASKS = ("masked",)
-_UNCLEAR = ("mask", "train_detail", "training_detail")  # one tool's mask is another's opposite; the others give spans
-FLAGS = frozenset({*_TRAINS, *_MASKS, *_UNCLEAR})
+_MAY_TRAIN = ("train_on", "do_train", "calculate_loss", "compute_loss", "loss_scale")  # or may hold a word
+_MASKS = ("masked", "ignore")
+_ON_PARTS = "flags on its parts"
+_UNCLEAR = (
+    "mask",
+    "train_detail",
+    "training_detail",
+    _ON_PARTS,
+)  # one tool's mask is another's opposite; the rest, spans
+FLAGS = frozenset({*_TRAINS, *_MAY_TRAIN, *_MASKS, *_UNCLEAR, "label"})
 
 _WORDS = {
     **dict.fromkeys(("true", "yes", "good", "desirable", "chosen", "correct"), 1.0),
@@ -22,10 +29,12 @@ def is_switched_off(message: Message, trains_all: bool, notes: list[Note]) -> bo
     off = False
     for name in sorted(message.keys() & FLAGS):
         shown = f"{name!r} is {message[name]!r:.40}"
-        if name in _UNCLEAR:
-            notes.append(("unclear_flag", shown))
+        if name == "label" and message[name] is not False:  # any other may name a class
             continue
         number = _as_number(message[name])
+        if name in _UNCLEAR or (number is None and name in _MAY_TRAIN):
+            notes.append(("unclear_flag", shown))
+            continue
         if number is None:
             raise bad(f"a message's {shown}, which is neither true, false nor a number. Fix the record")
         weight = 1 - number if name in _MASKS else number
@@ -36,6 +45,19 @@ def is_switched_off(message: Message, trains_all: bool, notes: list[Note]) -> bo
         elif weight != 1:
             notes.append(("partial_weight", shown))
     return off
+
+
+def flag_of_parts(parts: list[Any]) -> Message:
+    """What a message inherits from the flags on its parts. A mask covers a whole message or none of it."""
+    flagged = [part for part in parts if isinstance(part, dict) and not FLAGS.isdisjoint(part)]
+    off = sum(is_switched_off({**_flags_in(part), "role": "assistant"}, False, []) for part in flagged)
+    if not off:
+        return {}
+    return {"train": False} if off == len(parts) else {_ON_PARTS: "mixed"}
+
+
+def _flags_in(part: dict[str, Any]) -> Message:
+    return {name: part[name] for name in part.keys() & FLAGS if part[name] is not None}
 
 
 def check_verdict(name: str, value: Any, is_prompt_and_completion: bool, notes: list[Note]) -> None:

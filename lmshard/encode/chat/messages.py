@@ -4,17 +4,18 @@ import json
 from typing import Any
 
 from lmshard.encode.chat.conversation import REASONING, Message, as_list, bad, parsed
-from lmshard.encode.chat.labels import FLAGS
+from lmshard.encode.chat.labels import FLAGS, flag_of_parts
 from lmshard.format.events import BadRecord
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
-    **dict.fromkeys(("gpt", "model", "chatgpt", "bot", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("gpt", "model", "chatgpt", "bing", "bard", "bot", "function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response", "tool_result"), "tool"),
     "human": "user",
+    "environment": "tool",
 }
 _CALLING_ROLES = ("function_call", "tool_call")  # whose content is the call, as in ShareGPT
-_CONTENT_KEYS = ("content", "value", "text", "parts")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text", "thought")
@@ -44,7 +45,7 @@ def messages_of(turn: Any) -> list[Message]:
     if speaker.lower() in _CALLING_ROLES:
         calls, content = content, None
     reasoning = next((rest[key] for key in REASONING if key in rest), None)
-    if content is None and not calls and reasoning is None:
+    if content is None and not calls and reasoning is None and not rest.get("function_calls"):
         raise bad(f"a message of the {role} has no content. Fix the record")
     message = {"role": role, "content": "", **rest}
     if reasoning is not None:
@@ -55,6 +56,8 @@ def messages_of(turn: Any) -> list[Message]:
         return [message]
     if role == "tool" and not _is_text_or_parts(content):
         content = json.dumps(content, ensure_ascii=False)
+    if role == "assistant" and isinstance(content, list):
+        message |= flag_of_parts(content)
     return _with_parts(message, _parts(content))
 
 
@@ -70,6 +73,8 @@ def tool_call(call: Any) -> tuple[dict[str, Any], str | None]:
         call = {}  # refused below, as having no name
     call = {key: value for key, value in call.items() if value is not None}
     if "function" not in call:  # a bare name and arguments, as ShareGPT has them
+        if "arguments" not in call and (other := next(filter(call.__contains__, ("args", "parameters")), None)):
+            call["arguments"] = call.pop(other)
         function = {key: call.pop(key) for key in ("name", "arguments") if key in call}
         call = {"type": "function", **call, "function": function}
     function = call["function"]

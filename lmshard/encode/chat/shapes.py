@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from lmshard.encode.chat.conversation import Conversation, Message, Note, as_list, bad, parsed
+from lmshard.encode.chat.conversation import Conversation, Message, Note, as_list, bad, parsed, parsed_messages
+from lmshard.encode.chat.extras import adopt_extras, said_in
 from lmshard.encode.chat.labels import FLAGS, check_verdict, is_switched_off
 from lmshard.encode.chat.messages import messages_of, text_of, tool_call
 from lmshard.encode.chat.unused import TrackedRecord
 from lmshard.encode.documents import ChatSettings
-from lmshard.encode.record import ANSWERS, MESSAGE_LISTS, PREFERENCE_PAIRS, VERDICTS, ChatFields
+from lmshard.encode.record import ANSWERS, MESSAGE_LISTS, PREFERENCE_PAIRS, QUESTIONS, VERDICTS, ChatFields
 from lmshard.format.events import BadRecord
 
 
@@ -25,20 +26,26 @@ def parse_conversation(fields: dict[str, Any], settings: ChatSettings) -> Conver
     notes = verdict_notes(record, is_prompt_and_completion=bool(turns.prompt))
     prompt = [message for turn in turns.prompt for message in messages_of(turn)]
     rest = [message for turn in turns.rest for message in messages_of(turn)]
-    if prompt and rest[: len(prompt)] == prompt:  # a chosen answer often comes with the whole conversation
-        rest = rest[len(prompt) :]
+    if prompt and rest and rest[0]["role"] != "assistant":
+        prompt, rest = _without_repeated_prompt(prompt, rest, notes)
     messages = prompt + rest
     if (not messages or messages[0]["role"] != "system") and (system := record.take("system", "system_prompt")):
         messages.insert(0, {"role": "system", "content": text_of(system)})
-    tools = _tools(record)
+    on_messages = adopt_extras(messages, settings.templates, notes)
+    tools = _tools(record) or (_tools(TrackedRecord(on_messages)) if on_messages else None)
     variables = parsed(record.take("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not all(isinstance(item, dict) for item in (variables, *(tools or ()))):
         raise bad("each tool, and chat_template_kwargs, must be an object. Fix the record")
 
+    if record.peek("documents") and any("documents" in source for _, source in settings.templates):
+        variables = {"documents": parsed(record.take("documents"), "documents")} | variables
+    if isinstance(record.peek("loss_mask"), list):
+        notes.append(("unclear_flag", "the record's 'loss_mask' is a list"))
+
     trains_all = settings.train_on == "all"
     flagged = [(place, message) for place, message in enumerate(messages) if not FLAGS.isdisjoint(message)]
     switched_off = frozenset(place for place, message in flagged if is_switched_off(message, trains_all, notes))
-    notes += record.unused([message["content"] for message in messages])
+    notes += record.unused(said_in(messages))
     return Conversation(
         messages,
         tools,
@@ -50,6 +57,21 @@ def parse_conversation(fields: dict[str, Any], settings: ChatSettings) -> Conver
     )
 
 
+def _without_repeated_prompt(
+    prompt: list[Message], rest: list[Message], notes: list[Note]
+) -> tuple[list[Message], list[Message]]:
+    """A chosen answer often comes with the whole conversation, and the prompt is its start or its last question."""
+    wanted = [(message["role"], message["content"].strip()) for message in prompt]
+    found = [(message["role"], message["content"].strip()) for message in rest]
+    for start in range(len(found) - len(wanted) + 1):
+        stop = start + len(wanted)
+        if found[start:stop] == wanted:
+            return rest[:stop], rest[stop:]
+    if prompt[-1]["role"] == "user" and rest[0]["role"] != "tool":
+        notes.append(("completion_with_prompt", ""))
+    return prompt, rest
+
+
 def refuse_preference_pair(record: TrackedRecord, named: ChatFields) -> None:
     """Unless a flag, or a whole conversation beside the pair, says what to train on."""
     for chosen, rejected in PREFERENCE_PAIRS:
@@ -58,15 +80,20 @@ def refuse_preference_pair(record: TrackedRecord, named: ChatFields) -> None:
         if named.messages_field or named.completion_field or _ends_in_an_answer(record.peek(*MESSAGE_LISTS)):
             record.take(rejected)  # which is left out on purpose
             continue
-        has_prompt = record.peek("prompt", "instruction", *MESSAGE_LISTS) is not None
-        flag = "--completion-field" if has_prompt or named.prompt_field else "--messages-field"
-        if flag == "--messages-field" and not isinstance(record.peek(chosen), list):
-            flag = "--text-field"
         raise BadRecord(
             "preference_pair",
             f"the record is a preference pair ({chosen!r} and {rejected!r}), and lmshard does not prepare preference "
-            f"training. To fine-tune on one side, pass {flag} {chosen}",
+            f"training. To fine-tune on one side, pass {_flags_for_one_side(record, named, chosen)}",
         )
+
+
+def _flags_for_one_side(record: TrackedRecord, named: ChatFields, side: str) -> str:
+    if named.prompt_field or record.peek("prompt", "instruction", *MESSAGE_LISTS) is not None:
+        return f"--completion-field {side}"
+    for name in QUESTIONS:
+        if record.peek(name):
+            return f"--prompt-field {name} --completion-field {side}"
+    return f"--messages-field {side}" if isinstance(record.peek(side), list) else f"--text-field {side}"
 
 
 def verdict_notes(record: TrackedRecord, is_prompt_and_completion: bool) -> list[Note]:
@@ -85,8 +112,19 @@ def with_context(record: TrackedRecord, prompt: Any, named: ChatFields, *customa
     return "\n\n".join(text_of(text) for text in (prompt, *paragraphs) if text)
 
 
+def with_missing_context(record: TrackedRecord, prompt: Any, named: ChatFields) -> Any:
+    """A finished prompt may hold its context already. Call this when the completion has been taken."""
+    if named.context_field:
+        return with_context(record, prompt, named)
+    if not isinstance(prompt, str):
+        return prompt
+    texts = {name: record.peek(name) for name in ("input", "context") if not record.is_used(name)}
+    missing = [name for name, text in texts.items() if isinstance(text, str) and text.strip() not in prompt]
+    return with_context(record, prompt, named, *missing)
+
+
 def _ends_in_an_answer(turns: Any) -> bool:
-    turns = parsed(turns, "the list of messages")
+    turns = parsed_messages(turns)
     return isinstance(turns, list) and bool(turns) and messages_of(turns[-1])[-1]["role"] == "assistant"
 
 
@@ -103,9 +141,8 @@ def _turns(record: TrackedRecord, named: ChatFields) -> _Turns:
     prompt = record.take("prompt", named=named.prompt_field)
     if prompt is None:
         raise BadRecord("null" if record.fields.keys() & MESSAGE_LISTS else "missing_field", "")
-    if named.context_field:
-        prompt = with_context(record, prompt, named)
-    return _Turns(_as_turns(prompt, "user"), _as_turns(completion_of(record, named, *ANSWERS), "assistant"))
+    completion = completion_of(record, named, *ANSWERS)
+    return _Turns(_as_turns(with_missing_context(record, prompt, named), "user"), _as_turns(completion, "assistant"))
 
 
 def completion_of(record: TrackedRecord, named: ChatFields, *customary: str) -> Any:
@@ -114,17 +151,17 @@ def completion_of(record: TrackedRecord, named: ChatFields, *customary: str) -> 
         wanted = named.completion_field or customary[0]
         present = ", ".join(f"{name!r:.40}" for name in list(record.fields)[:20])
         raise bad(f"the record has no {wanted!r}. Of its fields ({present}), name the answer with --completion-field")
-    return completion
+    return str(completion) if type(completion) is int else completion
 
 
 def _listed_turns(record: TrackedRecord, turns: Any, named: ChatFields) -> _Turns:
-    turns = parsed(turns, "the list of messages")
+    turns = parsed_messages(turns)
     if not isinstance(turns, list):
         raise bad(f"{named.messages_field or 'messages'!r} is not a list of messages. Fix the record")
     if named.context_field:
         raise bad("--context-field goes with a prompt, and this record is a list of messages. Leave it out")
-    if named.completion_field:
-        return _Turns(turns, _as_turns(completion_of(record, named), "assistant"))
+    if named.completion_field or (record.peek(*ANSWERS, "output") and not _ends_in_an_answer(turns)):
+        return _Turns(turns, _as_turns(completion_of(record, named, *ANSWERS, "output"), "assistant"))
     return _Turns([], turns)
 
 
@@ -144,7 +181,7 @@ def _instruction_turns(record: TrackedRecord, named: ChatFields) -> _Turns:
 def _as_turns(value: Any, role: str) -> list[Any]:
     """A prompt or a completion is a message, a list of them, or the content of one."""
     if isinstance(value, dict):
-        return [value]
+        return as_list(value.get("messages") or value)
     is_parts = isinstance(value, list) and all(isinstance(item, dict) and "type" in item for item in value)
     if isinstance(value, list) and not (value and is_parts and "role" not in value[0]):
         return value
@@ -153,7 +190,10 @@ def _as_turns(value: Any, role: str) -> list[Any]:
 
 def _tools(record: TrackedRecord) -> list[Any] | None:
     """The list, and each tool in it, may be written as a JSON string."""
-    if tools := parsed(record.take("tools") or None, "tools"):
+    written = record.take("tools", "available_tools")
+    if not written and isinstance(prompt := record.peek("input"), dict):  # as in OpenAI's preference pairs
+        written = prompt.get("tools")
+    if tools := parsed(written or None, "tools"):
         return [parsed(tool, "a tool") for tool in as_list(tools)]
     if functions := parsed(record.take("functions") or None, "functions"):  # OpenAI's older name
         return [{"type": "function", "function": parsed(function, "a tool")} for function in as_list(functions)]

@@ -1,12 +1,17 @@
 """Keep track of which fields of a record are read, and name the others if they hold long text."""
 
-from collections.abc import Iterator
+import re
 from typing import Any
 
 from lmshard.encode.chat.conversation import Note
+from lmshard.encode.record import ANSWERS
 from lmshard.lookup import field_of
 
 _LONG_CHARACTERS = 80  # longer than ids, categories and the names of sources
+_BY_CHANCE = 8  # characters
+_MEANT_FOR_THE_MODEL = frozenset(  # however short
+    {"input", "context", "history", "documents", "system", "system_prompt", "rejected_response", "output", *ANSWERS}
+)
 
 
 class TrackedRecord:
@@ -34,27 +39,39 @@ class TrackedRecord:
                 return value
         return None
 
+    def is_used(self, name: str) -> bool:
+        return name in self._used
+
     def unused(self, said: list[str]) -> list[Note]:
         """`said` are the texts that were read. A copy of one of them, or a rendering of them all, loses nothing."""
         names = {}
         for name, value in self.fields.items():
             lower = name.strip().lower()
-            if lower not in self._used and any(_is_lost(text, said) for text in _long_texts(value)):
+            if lower not in self._used and holds_lost_text(value, said, lower in _MEANT_FOR_THE_MODEL):
                 names[lower] = name
         return [("unused_text", ", ".join(f"{name!r:.60}" for name in names.values()))] if names else []
 
 
-def _long_texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        is_prose = " " in value or not value.isascii()  # and no address or hash
-        if len(value) >= _LONG_CHARACTERS and is_prose:
-            yield value.strip()
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _long_texts(item)
+def holds_lost_text(value: Any, said: list[str], at_any_length: bool = False) -> bool:
+    if isinstance(value, list | dict):
+        items: Any = value
+        if isinstance(value, dict):
+            items = [item for key, item in value.items() if key not in ("role", "from", "type")]
+        return any(holds_lost_text(item, said, at_any_length) for item in items)
+    if not isinstance(value, str):
+        return False
+    is_long_prose = len(value) >= _LONG_CHARACTERS and (" " in value or not value.isascii())  # no address or hash
+    return (at_any_length or is_long_prose) and _is_lost(value.strip(), said)
 
 
 def _is_lost(text: str, said: list[str]) -> bool:
     is_a_copy = any(text in other for other in said)
-    is_a_rendering = len(said) > 1 and all(other.strip() in text for other in said[-2:])
-    return not is_a_copy and not is_a_rendering
+    return not is_a_copy and not _is_a_rendering(text, said)
+
+
+def _is_a_rendering(text: str, said: list[str]) -> bool:
+    """It holds the last two messages. Very short ones are in any text by chance, unless they stand as words."""
+    last_two = [other.strip() for other in said[-2:]]
+    if len(last_two) < 2 or not all(other in text for other in last_two):
+        return False
+    return all(len(other) > _BY_CHANCE or re.search(rf"(?<!\w){re.escape(other)}(?!\w)", text) for other in last_two)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from lmshard.encode.record import ANSWERS, QUESTIONS
 from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad, notice_of
 from lmshard.format.manifest import Accounting
 from lmshard.jobs.tokenize.encode_unit import Fault, FileSummary, Limits, PartSummary, UnitSummary
@@ -55,7 +56,11 @@ def _remedy_for_text(file: FileSummary) -> str:
     if fields & _ID_FIELDS and all(_BESIDE_IDS.fullmatch(field) for field in fields - _ID_FIELDS):
         return "These records are tokenized already, and hold no text. Name the files that they were made from"
     remedy = "Name the right one with --text-field"
-    if file.format in ("csv", "tsv", "tsv-unquoted"):
+    asked = [name for name in (*QUESTIONS, "prompt", "instruction") if name in fields]
+    answered = [name for name in (*ANSWERS, "answer", "output", "solution") if name in fields]
+    if asked and answered:
+        remedy += f", or to fine-tune, pass --prompt-field {asked[0]} --completion-field {answered[0]}"
+    elif file.format in ("csv", "tsv", "tsv-unquoted"):
         remedy += "; if those are values, the file has no header, so add one"
     return remedy
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from lmshard.encode.description import Description
 from lmshard.encode.kinds import KINDS, RecordKind, Templates
-from lmshard.encode.record import ChoiceFields, guess_kind, telling_columns
+from lmshard.encode.record import ChoiceFields, chat_fields_of, guess_kind, telling_columns
 from lmshard.encode.tokenizer import resolve_tokenizer
 from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName, token_dtype
@@ -82,7 +82,7 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
     if options.out:  # a detached run goes on in another working folder
         options = dataclasses.replace(options, out=str(options.target))
     inputs, val_inputs = choose_inputs(options, observer)
-    kind = KINDS[_named_kind(options) or _guessed_kind(options, inputs)]
+    kind = KINDS[_named_kind(options) or _guessed_kind(options, inputs, observer)]
     if not kind.all_for_validation or val_inputs or options.val_tokens is not None:
         warn_of_held_out(inputs, options, observer)
     tokenizer = resolve_tokenizer(options.tokenizer, options.trust_remote_code)
@@ -133,7 +133,7 @@ def _named_kind(options: TokenizeOptions) -> KindName | None:
     return named
 
 
-def _guessed_kind(options: TokenizeOptions, inputs: list[Input]) -> KindName:
+def _guessed_kind(options: TokenizeOptions, inputs: list[Input], observer: Observer) -> KindName:
     """What the first records look like."""
     choice_fields = ChoiceFields.named_by(options)
     reading = Reading(None, telling_columns(choice_fields), options.format, options.encoding, guessing=True)
@@ -147,7 +147,13 @@ def _guessed_kind(options: TokenizeOptions, inputs: list[Input]) -> KindName:
             raise LmshardError(f"{item.name}: {error}.") from None
         except BrokenFile:  # plain text, or a fault that the run will report with its line
             break
-    return guess_kind(records, choice_fields)
+    kind = guess_kind(records, choice_fields)
+    if kind == "text" and records and (fields := chat_fields_of(records[0])):
+        observer.warn(
+            f"The records have a text, and also {' and '.join(map(repr, fields))}. The text is read, and all of it is "
+            "trained. Pass --kind text if that is meant, or --kind chat to train on the answers alone."
+        )
+    return kind
 
 
 def _framing(
