@@ -136,6 +136,7 @@ class _ChoiceKind(RecordKind):
     name = "choice"
     own_options = (*ChoiceFields._fields, "answer_as")
     all_for_validation = True
+    looks_at_other_columns = True
 
     def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
         fields = ChoiceFields.named_by(recipe)

@@ -1,5 +1,6 @@
 """What kind of record this is, from its fields."""
 
+import re
 import string
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -56,6 +57,13 @@ class ChoiceFields(NamedTuple):
 
 # Read where a record has nothing under the default name.
 OTHER_CHOICE_NAMES = {"choices": "options", "answer": "answerKey"}
+_CHOICE_COLUMN = re.compile(r"(?:choice|option|answer)[ _-]?([a-z]|\d\d?)", re.IGNORECASE)
+
+
+def choice_columns(names: Iterable[str]) -> list[str]:
+    """Those such as choice1 or "Option A", in the order of their numbers or letters."""
+    places = {name: match[1].lower() for name in names if (match := _CHOICE_COLUMN.fullmatch(name.strip()))}
+    return sorted(places, key=lambda name: places[name].zfill(2)) if len(places) > 1 else []
 
 
 def telling_columns(choice_fields: ChoiceFields) -> tuple[str, ...]:
@@ -75,9 +83,15 @@ def guess_kind(records: Iterable[dict[str, Any]], choice_fields: ChoiceFields) -
             return "choice"
         if chat_fields_of(record):
             return "chat"
-        if _has(record, question, OTHER_CHOICE_NAMES["choices"]):
+        if choice_fields_of(record, choice_fields):
             return "choice"
     return "text"
+
+
+def choice_fields_of(record: dict[str, Any], fields: ChoiceFields) -> tuple[str, ...]:
+    """Those by which it would be a question, if any."""
+    offers = (fields.choices_field, "A", OTHER_CHOICE_NAMES["choices"], *choice_columns(record))
+    return next(((fields.question_field, name) for name in offers if _has(record, fields.question_field, name)), ())
 
 
 def chat_fields_of(record: dict[str, Any]) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ NOTES: dict[str, Notice] = {
     "text_beside_list": Notice(
         "ended a JSON list beside which a long text went unread", "To read that text instead, name it with --text-field"
     ),
+    "list_beside_text": Notice("came from the text of an object whose list of records went unread"),
     # Chat: the record
     "unused_text": Notice(
         "had text in a field that was not used",
@@ -71,7 +72,7 @@ NOTES: dict[str, Notice] = {
         "had a null before the last choice, which was left out",
         "The answer was counted with the null in its place; if it should not be, remove the null",
     ),
-    "empty_choice": Notice("had an empty choice, which was kept", "Make it null to leave it out"),
+    "empty_choice": Notice("had an empty choice, which was kept", "To leave it out, make it null in JSON or parquet"),
     "repeated_answer": Notice("had the answer's text as two choices, of which the first was taken"),
     "unused_passage": Notice("had a passage that was left out", "Name the text to keep with --context-field"),
 }

@@ -16,6 +16,9 @@ _SIGNATURES = [
     (rb"(--[^\n]*\n\s*)*--[^\n]*(SQL|MariaDB)[^\n]* dump|PRAGMA |BEGIN TRANSACTION;", "an SQL dump", _AS_JSON_LINES),
     (rb"((--|/\*|DROP |SET )[^\n]*\n\s*)*(CREATE TABLE|INSERT INTO) ", "an SQL dump", _AS_JSON_LINES),
     (rb"# (newdoc|sent_id|global\.columns)\b|-DOCSTART-", "a CoNLL file", _AS_JSON_LINES),
+    (rb"(---\s*)?- \w+:.*\n([ \t].*\n|\r?\n)*- \w+:", "a YAML list", _AS_JSON_LINES),
+    (rb"(__label__.*\n){2}", "fastText's lines", _AS_JSON_LINES),
+    (rb"PMID- |TY  - |@\w+\{[^\s,]*,\s+\w+\s*=", "a bibliography", _AS_JSON_LINES),
     (rb"\{\\rtf", "RTF", "Save it as plain text"),
 ]
 _ELEMENT = re.compile(rb"<([A-Za-z][\w:-]*)[\s>]")

@@ -97,7 +97,7 @@ class Finder:
         else:
             found = self._glob(path)
         if not found:
-            raise LmshardError(f"No data files match {text}. Check the path, or name the files with a glob.")
+            raise LmshardError(f"No data files match {text}. Check the path, or say what they hold with --format.")
         return found
 
     def _glob(self, pattern: str) -> list[Input]:

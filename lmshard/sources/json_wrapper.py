@@ -1,6 +1,7 @@
 """Records that lie under the one list of a JSON object, as in {"version": 1, "data": [...]}. A row is an element."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -56,6 +57,31 @@ def find_wrapper(head: bytes, reading: Reading) -> Wrapper | None:
         return Wrapper(key, replace(reading, text_field=inner_field), True, is_whole)
     keys = [key for key, record in firsts.items() if _has_field(record, reading)] or list(firsts)
     return Wrapper(keys[0], reading, False, is_whole) if keys else None
+
+
+def noting_unread_list(batches: Iterator[RecordBatch], head: bytes, reading: Reading) -> Iterator[RecordBatch]:
+    """For a file that is read as records though it may be one object round a list, and has a text of its own."""
+    key = None if reading.columns else _list_with_field(head, reading)
+    for batch in batches:
+        if key is not None and list(batch.rows) == [1]:
+            flag = repair(f"--text-field {key}.{reading.text_field or 'text'}")
+            batch.events.append(Event(1, "list_beside_text", f"to read the list instead, pass {flag}"))
+        key = None
+        yield batch
+
+
+def _list_with_field(head: bytes, reading: Reading) -> str | None:
+    scanner = JsonScanner(iter([head]))
+    if scanner.next_character() != "{":
+        return None
+    key = None
+    with suppress(BrokenFile):  # the head ends here
+        for member in _members(scanner):
+            if key is None and member.place == 0 and _is_record(member.value) and _has_field(member.value, reading):
+                key = member.key
+        if scanner.next_character():
+            return None
+    return key
 
 
 def read_wrapped(chunks: Chunks, wrapper: Wrapper) -> Iterator[RecordBatch]:

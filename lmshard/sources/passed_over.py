@@ -69,7 +69,7 @@ class PassedOver:
             paths = sorted(set(by_reason[reason]), key=lambda path: (path not in doubtful, path))
             groups.append(f"{reason} ({some_names(paths)})")
         everything = {path for paths in by_reason.values() for path in paths}
-        folder = os.path.dirname(os.path.commonprefix(list(everything)).rstrip("/"))
+        folder = os.path.dirname(os.path.commonprefix([path.rstrip("/") for path in everything]))
         place = f" in {folder}" if folder else ""
         return f"Passed over {len(everything):,}{place}: {'; '.join(groups)}. Name a file to have it read."
 

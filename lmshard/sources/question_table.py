@@ -15,8 +15,10 @@ _NARROWEST = 4  # cells: the question, two choices and the answer
 _MMLU_CHOICES = 4
 _ROWS_TO_JUDGE_BY = 50
 _SIGNS_OF_A_HEADER = 2  # a question may show any one of them
+_REPEATS = 10  # a column whose values each come this often holds categories
 _LETTERS = list(string.ascii_uppercase)
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([ T][\d:.+Z]+)?")
 _IDENTIFIER = re.compile(r"[\w-]*\d[\w-]*", re.ASCII)
 _ASKS = re.compile(r"[?\uff1f\u061f]|__|[:=]$")
 
@@ -45,6 +47,7 @@ def find_question_columns(lines: list[str], delimiter: str, reading: Reading) ->
     width = len(rows[0])
     whole = [row for row in rows if len(row) == width]
     question = 1 if width > _NARROWEST and _begin_with_an_id(whole) else 0
+    _require_question_first([row[question:] for row in whole], question)
     if reading.guessing and not _look_like_questions([row[question:] for row in whole]):
         return None
     return QuestionColumns(question, width, header_lines)
@@ -105,19 +108,39 @@ def _begin_with_an_id(rows: list[Row]) -> bool:
     return counts_rows or _most(_is_wordy(row[1]) for row in rows)
 
 
+def _require_question_first(rows: list[Row], columns_before: int) -> None:
+    """A subject or a passage before the question would become the question, and shift every answer."""
+    asking = [sum(bool(_ASKS.search(row[column])) for row in rows) for column in range(len(rows[0]) - 2)]
+    most = max(asking)
+    if 2 * most >= len(rows) and most > 2 * asking[0]:
+        raise BrokenFile(
+            f"there is no header, and the questions seem to be in column {columns_before + asking.index(most) + 1}. "
+            "Add a line that names the columns, such as subject,passage,question,A,B,C,D,answer",
+            1,
+        )
+
+
 def _look_like_questions(rows: list[Row]) -> bool:
     choices = len(rows[0]) - 2
     if not _most(row[-1] in _LETTERS[:choices] for row in rows):
         return False
     if not _most(_is_wordy(row[0]) for row in rows):
         return False
+    columns = list(zip(*rows))[1:-1]
+    if _differ_in(_DATE, columns):
+        return False
     if 10 * sum(bool(_ASKS.search(row[0])) for row in rows) >= len(rows):
         return True
     # Nothing asks, so the choices must be alike. A column of years beside one of names is something else.
-    numeric = [{bool(_NUMBER.fullmatch(row[column])) for row in rows} for column in range(1, choices + 1)]
-    if {True} in numeric and {False} in numeric:
+    if _differ_in(_NUMBER, columns) or any(_REPEATS * len(set(column)) <= len(rows) for column in columns):
         return False
     return choices == _MMLU_CHOICES or not all(row[0].endswith(".") for row in rows)
+
+
+def _differ_in(pattern: re.Pattern[str], columns: list[tuple[str, ...]]) -> bool:
+    """Whether all cells of one column match, and none of another."""
+    matches = [{bool(pattern.fullmatch(cell)) for cell in column} for column in columns]
+    return {True} in matches and {False} in matches
 
 
 def _is_wordy(cell: str) -> bool:

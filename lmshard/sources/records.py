@@ -101,10 +101,13 @@ class Records:
             return
         if wrapper:
             yield from json_wrapper.read_wrapped(chunks, wrapper)
-        elif form == "jsonl":
-            yield from read_jsonl(head, self._unit_lines(chunks, bom), reading)
-        elif form == "json":
-            yield from select_all(read_json(chunks), reading, may_need_repair=True)
+        elif form in ("json", "jsonl"):
+            if form == "jsonl":
+                batches = read_jsonl(head, self._unit_lines(chunks, bom), reading)
+            else:
+                batches = select_all(read_json(chunks), reading, may_need_repair=True)
+            is_lines = unit.start or "jsonl" in (reading.format, names.suggested_format(item.name))
+            yield from batches if is_lines else json_wrapper.noting_unread_list(batches, head, reading)
         elif form != "text":
             yield from select_all(read_delimited(chunks, form, item.name, reading), reading)
         elif reading.text_field and not reading.format and names.suggested_format(item.name) != "text":

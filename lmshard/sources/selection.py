@@ -11,6 +11,7 @@ from lmshard.sources.batches import MAX_RECORD_BYTES, STORED_NOT_UTF8, TOO_LARGE
 SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", list: "a list", dict: "an object", str: "a string"}
 _MOST_FIELD_NAMES = 50
+KEYED_BY_ROW = "keyed by row number. Save the records as a list, as pandas does with orient='records'"
 _IF_TOKEN_IDS = "If these are token ids, name the text that they were made from"
 
 
@@ -81,6 +82,8 @@ def _why_not_text(value: Any) -> str:
         return f"the text is a list of numbers, not a string. {_IF_TOKEN_IDS}"
     if isinstance(value, list) and set(map(type, value)) == {str}:
         return "the text is a list of strings, not a string. Join them, or make a record of each"
+    if isinstance(value, dict) and value and all(str(key).isdigit() for key in value):
+        return f"the text is a whole column, {KEYED_BY_ROW}"
     return f"the text is {kind_of(value)}, not a string. Fix the record, or check --text-field"
 
 

@@ -67,7 +67,7 @@ def text_format(head: bytes, name: str, declared: str | None, fields: tuple[str,
     if _is_csv_header(first_line, fields):
         return "csv"
     if suggested in ("parquet", "arrow", "wet"):
-        raise BrokenFile(f"this is not a whole {suggested} file. Fetch it again, or name its format with --format")
+        raise BrokenFile(f"this is not a whole {suggested} file. Fetch it again, or name its true --format")
     return "text"
 
 

@@ -5,6 +5,7 @@ import re
 
 _HELD_OUT = {"test", "testset", "val", "valid", "validation", "holdout", "heldout"}
 _HELD_OUT_BESIDE_TRAIN = {"dev", "eval", "evaluation", "testing"}  # alone, these often mean something else
+_TITLE = re.compile(r"(?<![^/])[A-Z][a-z]+([ _-][A-Z][a-z]+)+\.(txt|md)$")  # of one document, as in Val_Kilmer.txt
 _TRAIN = {"train", "training"}
 
 
@@ -24,7 +25,7 @@ def _folder_label(name: str) -> str:
 def _labels(path: str) -> set[str]:
     """The words that could name a split: test in test_sft-0001.parquet, but not in a-test-of-will.txt."""
     labels: set[str] = set()
-    for piece in re.split(r"[/.]", path.lower()):
+    for piece in re.split(r"[/.]", _TITLE.sub("", path).lower()):
         words = [word for word in re.findall(r"[^\W\d_]+", piece) if word != "of"]
         labels.update(words[:1], words[-1:])
     return labels

@@ -14,6 +14,7 @@ from lmshard.sources.raw import Raw
 # What browsers, file managers and people add to the name of a copy.
 _COPY_MARK = re.compile(r"( ?\(\d+\)|[ ._-]+(copy( \d+)?|backup|bak|old|orig))$|^copy of ", re.IGNORECASE)
 _AFTER_EXTENSION = re.compile(r"(~|\.(\d|bak|backup|old|orig))$", re.IGNORECASE)
+_PART_NUMBER = re.compile(r"[._-]+(part[_-]?)?\d+(-of-\d+)?(?=(\.[a-z]\w*)*$)")
 _SAMPLE_BYTES = 4096
 _MOST_FILES_OPENED = 2000  # for each comparison, so that a folder of a million files is planned as quickly
 
@@ -27,6 +28,7 @@ def find_twins(inputs: list[Input]) -> list[tuple[str, str]]:
     mixed = [group for group in same_name if len({names.is_compressed(item.name) for item in group}) > 1]
     groups = [
         *(group for group in _groups(files, _family) if _has_original(group)),
+        *_cut_into_parts(files),
         *_groups(_first_files(same_size), _stored_sample),
         *_groups(_first_files(mixed), _decompressed_start),
     ]
@@ -68,6 +70,20 @@ def _family(item: Input) -> tuple[str, str]:
 def _has_original(group: list[Input]) -> bool:
     """Without it, a.jsonl.1 and a.jsonl.2 are parts of a series."""
     return any(_plain_name(os.path.basename(item.name)) == _family(item)[1] for item in group)
+
+
+def _cut_into_parts(files: list[Input]) -> Iterator[list[Input]]:
+    """data.jsonl with data-00.jsonl and data-01.jsonl, if their sizes add up to its own."""
+    by_name = {item.name: item for item in files}
+    for parts in _groups(files, _name_of_whole):
+        whole = by_name.get(_name_of_whole(parts[0]))
+        parts = [part for part in parts if part is not whole]
+        if whole and whole.size == sum(part.size or 0 for part in parts):
+            yield [whole, *parts]
+
+
+def _name_of_whole(item: Input) -> str:
+    return _PART_NUMBER.sub("", item.name)
 
 
 def _stored_sample(item: Input) -> Hashable:

@@ -167,3 +167,37 @@ def test_terse_questions_need_the_kind(tokenize, tmp_path):
     source = write(tmp_path / "q.csv", "chien,cat,dog,B\nchat,cat,dog,A\n")
     assert "--kind choice" in tokenize.error(source)
     assert letters(tokenize(source, "--kind", "choice")) == "BA"
+
+
+@pytest.mark.parametrize(
+    "before", ["high school botany", "7,100", "Question 1", '"Trees grow here, and most are old."']
+)
+def test_a_column_before_the_question_is_never_the_question(tokenize, tmp_path, before):
+    source = write(tmp_path / "a.csv", f"{before},Which is elm?,oak,elm,ash,fir,B\n" * 3)
+    assert "no header" in tokenize.error(source)
+    assert "the questions seem to be in column" in tokenize.error(source, "--kind", "choice")
+
+
+@pytest.mark.parametrize(
+    "row", ["Pupil number {0} here,Maths,Room {0},Class {0},Term {0},A", "Why buy {0}?,Bad,2020-01-02,A"]
+)
+def test_a_table_of_grades_is_no_quiz(tokenize, tmp_path, row):
+    assert "no header" in tokenize.error(write(tmp_path / "a.csv", "".join(row.format(n) + "\n" for n in range(20))))
+
+
+@pytest.mark.parametrize("names", ["choice1,choice2,choice3,choice4", "Option A,Option B,Option C,Option D"])
+def test_choices_in_named_columns(tokenize, tmp_path, names):
+    assert documents(
+        tokenize(write(tmp_path / "a.csv", f"question,{names},answer\nWhich is elm?,oak,elm,ash,fir,B\n"))
+    ) == [ELM]
+
+
+def test_a_passage_under_another_name_is_warned_of(tokenize, tmp_path):
+    prose = "Trees grow in this valley, and most of them are far older than the village beside it."
+    tokenize(write_jsonl(tmp_path / "a.jsonl", quiz("B", explanation=prose)))
+    assert "warning" not in tokenize.result.stderr
+    pq.write_table(pa.Table.from_pylist(quiz("B", support=prose)), tmp_path / "a.parquet")
+    tokenize(tmp_path / "a.parquet")
+    assert "'support' holds a long text" in tokenize.result.stderr
+    tokenize(write_jsonl(tmp_path / "b.jsonl", quiz("B", text=prose)))
+    assert "--kind choice" in tokenize.result.stderr

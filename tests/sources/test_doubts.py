@@ -206,3 +206,32 @@ def test_a_list_with_carriage_returns(tmp_path):
     paths = [write_jsonl(tmp_path / name, [name]) for name in "ab"]
     listing = write(tmp_path / "list.txt", "\r".join(map(str, paths)))
     assert found_in(f"@{listing}") == (["a", "b"], [])
+
+
+def test_a_list_beside_the_objects_own_text(read):
+    wrapped = json.dumps({"text": "A title", "data": RECORDS})
+    assert read("a.json", wrapped) == ({1: "A title"}, [(1, "list_beside_text")])
+    assert list(read("a.json", wrapped, text_field="data.text")[0].values()) == TEXTS
+    assert read("b.json", f"{wrapped}\n{wrapped}\n")[1] == []
+
+
+@pytest.mark.parametrize("record", ["- text: Moss.\n  id: 1\n", "__label__a Moss.\n", "PMID- 1\nAB  - Moss.\n\n"])
+def test_more_dumps(read, record):
+    assert read("a.txt", record * 3)[1] == [(1, "dump_as_text")]
+
+
+def test_a_file_beside_its_parts(tmp_path):
+    for name, texts in {"a.jsonl": TEXTS, "a-00.jsonl": TEXTS[:1], "a-01.jsonl": TEXTS[1:]}.items():
+        write_jsonl(tmp_path / name, texts)
+    assert len(find_twins(Finder(print).find([str(tmp_path)]))) == 2
+    write_jsonl(tmp_path / "a-01.jsonl", ["Something else."])
+    assert find_twins(Finder(print).find([str(tmp_path)])) == []
+
+
+def test_a_title_is_no_split():
+    assert held_out_by_name(["/a/Val_Kilmer.txt", "/a/The_Turing_Test.txt", "/a/test.txt"]) == ["/a/test.txt"]
+
+
+@pytest.mark.parametrize("saved", [{"text": {"0": "a", "1": "b"}}, {"0": {"text": "a"}, "1": {"text": "b"}}])
+def test_a_data_frame_that_is_keyed_by_row(tokenize, tmp_path, saved):
+    assert "orient='records'" in tokenize.error(write(tmp_path / "a.json", json.dumps(saved)))

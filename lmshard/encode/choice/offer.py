@@ -6,7 +6,7 @@ import string
 from typing import Any, NamedTuple
 
 from lmshard.encode.choice.cells import parse_cell
-from lmshard.encode.record import OTHER_CHOICE_NAMES
+from lmshard.encode.record import OTHER_CHOICE_NAMES, choice_columns
 from lmshard.format.events import BadRecord
 from lmshard.lookup import field_of
 
@@ -37,7 +37,7 @@ def field_or_other(record: dict[str, Any], field: str) -> Any:
 def read_offer(record: dict[str, Any], field: str) -> Offer:
     choices = field_of(record, field)
     if choices is None:
-        choices = _letter_columns(record) or field_or_other(record, field)
+        choices = _letter_columns(record) or field_or_other(record, field) or _named_columns(record)
     if isinstance(choices, str):
         choices = parse_cell(choices)
     choices, labels = _without_labels(choices)
@@ -54,7 +54,14 @@ def read_offer(record: dict[str, Any], field: str) -> Offer:
 
 
 def _letter_columns(record: dict[str, Any]) -> list[Any]:
-    choices = [field_of(record, letter) for letter in LETTERS]
+    return _without_padding([field_of(record, letter) for letter in LETTERS])
+
+
+def _named_columns(record: dict[str, Any]) -> list[Any]:
+    return _without_padding([record[name] for name in choice_columns(record)])
+
+
+def _without_padding(choices: list[Any]) -> list[Any]:
     while choices and choices[-1] in (None, ""):
         choices.pop()
     return choices

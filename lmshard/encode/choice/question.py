@@ -1,15 +1,18 @@
 """One record to a prompt and the place of its answer."""
 
+import re
 from typing import Any, NamedTuple
 
 from lmshard.encode.choice.answers import describe, place_of
 from lmshard.encode.choice.offer import LETTERS, Offer, bad_question, field_or_other, read_offer
-from lmshard.encode.record import ChoiceFields
+from lmshard.encode.record import OTHER_CHOICE_NAMES, ChoiceFields
 from lmshard.format.events import BadRecord
 from lmshard.lookup import field_of
 
 CUE = "\nAnswer:"
 _PASSAGE_FIELDS = ("passage", "context", "article", "paragraph", "story")
+_LONG_CHARACTERS = 80  # longer than ids and categories
+_GIVES_THE_ANSWER = re.compile(r"answer|solution|expla|rationale|reason|analysis|^exp$|^cot|correct", re.IGNORECASE)
 
 Notes = dict[str, str]  # each reason's detail
 
@@ -49,6 +52,8 @@ def parse_question(
     prompt = f"Question: {question}{lines}{CUE}"
     if passage := _passage(record, passages, question, notes):
         prompt = f"Passage: {passage}\n{prompt}"
+    elif unread := _unread_text(record, fields, [question, *filter(None, offer.written)]):
+        notes.setdefault("unused_passage", f"{unread!r:.60} holds a long text")
     answer = place - offer.texts[:place].count(None)
     return Question(prompt, len(choices), answer, "" if subject is None else str(subject), notes)
 
@@ -70,6 +75,7 @@ def _answer_place(record: dict[str, Any], field: str, offer: Offer, answer_as: s
     for other in ("label", "index", "number", "text"):
         if place_of(answer, offer, other) is not None:
             remedy = f"Fix it; if all answers are written like this one, pass --answer-as {other}"
+            remedy += ", and tokenize files that differ in this apart"
             break
     raise bad_question(f"the answer {answer!r:.40} {fault}. {remedy}")
 
@@ -84,6 +90,19 @@ def _notes_on(offer: Offer, place: int, answer_as: str | None) -> Notes:
     if answer_as == "text" and offer.texts.count(offer.texts[place]) > 1:
         notes["repeated_answer"] = f"{offer.texts[place]!r:.40}"
     return notes
+
+
+def _unread_text(record: dict[str, Any], fields: ChoiceFields, read: list[str]) -> str | None:
+    """A field that may be the passage under another name."""
+    taken = {name.casefold() for name in (*fields, *OTHER_CHOICE_NAMES.values())}
+    for name, value in record.items():
+        if not isinstance(value, str) or len(value) < _LONG_CHARACTERS or name.strip().casefold() in taken:
+            continue
+        is_prose = " " in value or not value.isascii()
+        is_a_copy_or_rendering = any(value.strip() in text for text in read) or read[0] in value
+        if is_prose and not is_a_copy_or_rendering and not _GIVES_THE_ANSWER.search(name):
+            return name
+    return None
 
 
 def _passage(record: dict[str, Any], names: tuple[str, ...], question: str, notes: Notes) -> str:

@@ -1,22 +1,18 @@
 """Go through the units' summaries in source order: apply the limits, count every record, and stop at bad input."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lmshard.encode.record import ANSWERS, QUESTIONS
 from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad, notice_of
 from lmshard.format.manifest import Accounting
+from lmshard.jobs.tokenize.advice import remedy_for_text
 from lmshard.jobs.tokenize.encode_unit import Fault, FileSummary, Limits, PartSummary, UnitSummary
 from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, count_records
 from lmshard.runner.workspace import BadInput
 from lmshard.sources.batches import Reading
 from lmshard.sources.inputs import Input, Unit
-
-_ID_FIELDS = {"input_ids", "token_ids", "tokens", "ids", "input_tokens", "prompt_ids", "completion_ids"}
-_BESIDE_IDS = re.compile(r"(.*_)?(masks?|ids?|idx|index|labels?|len|lengths?|count|tokens|tags|targets|source|url)")
 
 
 class EngineMismatch(Exception):
@@ -48,21 +44,6 @@ class _Kept(NamedTuple):
     records: int  # that have a document among those kept
     passed_over: int  # records of which --skip-docs takes every document
     end: _RowOfFile | None = None  # the first record that is not counted, if the limits end in this part
-
-
-def _remedy_for_text(file: FileSummary) -> str:
-    """For a file in which no record has the text field."""
-    fields = {field.casefold() for field in file.fields or []}
-    if fields & _ID_FIELDS and all(_BESIDE_IDS.fullmatch(field) for field in fields - _ID_FIELDS):
-        return "These records are tokenized already, and hold no text. Name the files that they were made from"
-    remedy = "Name the right one with --text-field"
-    asked = [name for name in (*QUESTIONS, "prompt", "instruction") if name in fields]
-    answered = [name for name in (*ANSWERS, "answer", "output", "solution") if name in fields]
-    if asked and answered:
-        remedy += f", or to fine-tune, pass --prompt-field {asked[0]} --completion-field {answered[0]}"
-    elif file.format in ("csv", "tsv", "tsv-unquoted"):
-        remedy += "; if those are values, the file has no header, so add one"
-    return remedy
 
 
 class Ledger:
@@ -115,7 +96,7 @@ class Ledger:
         file = self._so_far
         if file.without_field and not file.with_field:
             wanted = " or ".join(map(repr, self._reading.text_fields))
-            remedy = _remedy_for_text(file)
+            remedy = remedy_for_text(file.fields or [], file.format, file.without_field)
             if self._reading.columns:
                 wanted = f"that a {self._store.kind} record needs"
                 remedy = "Check --kind and the flags that name fields"

@@ -4,10 +4,11 @@ import dataclasses
 import itertools
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from lmshard.encode.description import Description
 from lmshard.encode.kinds import KINDS, RecordKind, Templates
-from lmshard.encode.record import ChoiceFields, chat_fields_of, guess_kind, telling_columns
+from lmshard.encode.record import ChoiceFields, chat_fields_of, choice_fields_of, guess_kind, telling_columns
 from lmshard.encode.tokenizer import resolve_tokenizer
 from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName, token_dtype
@@ -148,12 +149,22 @@ def _guessed_kind(options: TokenizeOptions, inputs: list[Input], observer: Obser
         except BrokenFile:  # plain text, or a fault that the run will report with its line
             break
     kind = guess_kind(records, choice_fields)
-    if kind == "text" and records and (fields := chat_fields_of(records[0])):
-        observer.warn(
-            f"The records have a text, and also {' and '.join(map(repr, fields))}. The text is read, and all of it is "
-            "trained. Pass --kind text if that is meant, or --kind chat to train on the answers alone."
-        )
+    if kind == "text" and records:
+        _warn_of_other_reading(records[0], choice_fields, observer)
     return kind
+
+
+def _warn_of_other_reading(record: dict[str, Any], choice_fields: ChoiceFields, observer: Observer) -> None:
+    if fields := choice_fields_of(record, choice_fields):
+        other = "--kind choice, with --context-field if the text is the question's passage"
+    elif fields := chat_fields_of(record):
+        other = "--kind chat to train on the answers alone"
+    else:
+        return
+    observer.warn(
+        f"The records have a text, and also {' and '.join(map(repr, fields))}. Only the text is read, and all of it "
+        f"is trained. Pass --kind text if that is meant, or {other}."
+    )
 
 
 def _framing(
