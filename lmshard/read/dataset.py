@@ -53,7 +53,7 @@ class Documents(Sequence[Document]):
         ((shard, at, _),) = split.index.spans(number, number + 1)
         entry = dict(zip(split.index.dtype.names or (), split.index.file(shard)[at].item()))
         fits = 0 <= entry["start"] < entry["end"] <= split.shards[shard].tokens
-        if not fits or not 0 <= entry["file"] < len(self._sources) or entry["row"] < 1:
+        if not fits or not 0 <= entry["file"] < len(self._sources):
             raise split.damaged_index(shard)
         span = slice(entry["start"], entry["end"])
         tokens = split.tokens.file(shard)[span]

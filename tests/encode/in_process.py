@@ -14,6 +14,10 @@ from tests.vocabularies import template
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
 
 
+def conversation_of(record):
+    return parse_conversation(record, ChatSettings((), (), "assistant", None, False))
+
+
 class Chat:
     def __init__(self, tokenizer_json, name, train_on="assistant", per_turn=False):
         """`name` is that of one of TRL's templates, or a template's source."""

@@ -52,7 +52,7 @@ def test_hub_tokenizers(tokenize, tmp_path, hard_texts, name, engine):
 def test_the_file_that_autotokenizer_departs_from_can_be_chosen(tokenize, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", ["in 2024   12345"])
     by_name = tokenize(source, "--tokenizer", SMOL, "--val-tokens", 0)
-    file = tokenize.result.stderr.split("--tokenizer ")[1].split()[0]
+    file = tokenize.result.stderr.split("pass --tokenizer ")[1].split()[0]
     by_file = tokenize(source, "--tokenizer", file, "--val-tokens", 0)
     assert ids(by_file)[0][:-1] == Tokenizer.from_file(file).encode("in 2024   12345").ids != ids(by_name)[0][:-1]
     assert ids(by_file)[0][-1] == ids(by_name)[0][-1]

@@ -10,15 +10,15 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from lmshard.encode.chat import backstop, budget
 from lmshard.encode.chat.budget import Budget, Runaway
-from lmshard.encode.chat.conversation import parse_conversation
 from lmshard.encode.chat.template import ChatTemplate
 from lmshard.format.events import BadRecord
+from tests.encode.in_process import conversation_of
 from tests.encode.test_chat import tool_use, turns
 from tests.support import ROOT, run, write, write_jsonl
 from tests.vocabularies import template
 
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>"}
-PLAIN = parse_conversation({"messages": turns("a", "b")})
+PLAIN = conversation_of({"messages": turns("a", "b")})
 LOOPS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 MANY = "{% for a in range(99999) %}{{ long }}{% endfor %}"
 SORTS = "{% for a in range(99999) %}{% set x = range(99999) | sort %}{% endfor %}"
@@ -130,7 +130,7 @@ def test_stock_templates_render_as_in_transformers_within_their_share_of_the_lim
     for path in paths[::6]:
         source = path.read_text()
         ours = ChatTemplate(source, VARIABLES, None, Budget())
-        for conversation in map(parse_conversation, records):
+        for conversation in map(conversation_of, records):
             try:
                 text = ours.render(conversation).text
             except BadRecord:
@@ -148,7 +148,7 @@ def test_a_template_may_scan_and_gather_all_messages_for_each_one(monkeypatch):
         "{% set n = namespace(text='', seen=[]) %}{% for m in messages %}{% set n.text = n.text + m.content %}"
         "{% set n.seen = n.seen + [m] %}{% for other in messages %}{% endfor %}{% endfor %}{{ n.text }}"
     )
-    assert render(source, parse_conversation({"messages": turns(*"qa" * 150)})) == "qa" * 150
+    assert render(source, conversation_of({"messages": turns(*"qa" * 150)})) == "qa" * 150
 
 
 @pytest.fixture

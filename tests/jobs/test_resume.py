@@ -221,9 +221,9 @@ def test_overwrite_removes_only_what_lmshard_wrote(tokenize, tmp_path, corpus):
     assert decoded(tokenize(write_jsonl(tmp_path / "a.jsonl", ["new"]), "--overwrite", out=out)) == ["new"]
     assert len(files(out)) == 2
     mine.append(write(out / "shards/mine.txt", "mine"))
-    assert "did not write it" in tokenize.error(corpus, "--overwrite", out=out)
+    assert "is in the way" in tokenize.error(corpus, "--overwrite", out=out)
     mine.append(write(tmp_path / "theirs/shards/shard_i_000000_t_4.npy", "mine"))
-    assert "did not write it" in tokenize.error(corpus, "--overwrite", out=tmp_path / "theirs")
+    assert "is in the way" in tokenize.error(corpus, "--overwrite", out=tmp_path / "theirs")
     mine.append(write(tmp_path / "app/manifest.json", "mine"))
     tokenize.error(corpus, "--overwrite", out=tmp_path / "app")
     assert [path.read_text() for path in mine] == ["mine"] * 5

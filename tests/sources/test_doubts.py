@@ -103,7 +103,7 @@ def test_a_long_list_under_an_object(read):
 @pytest.mark.parametrize("parts", [1, 2000])
 def test_a_record_that_has_a_list_is_still_a_record(read, name, parts):
     record = {"parts": RECORDS * parts, "text": "whole"}
-    assert read(name, jsonl([record])) == ({1: "whole"}, [])
+    assert read(name, jsonl([record])) == ({1: "whole"}, [(1, "list_beside_text")] if name == "a.json" else [])
     assert read(name, jsonl([record, record])) == ({1: "whole", 2: "whole"}, [])
 
 
