@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -18,7 +19,7 @@ LEFT_OUT = (
     "test_scripts.py",
     "test_torch.py",
 )
-SEEDS = 3  # of a property test's many
+CASES = 2  # of a test that has many, or many seeds
 
 
 def pytest_addoption(parser):
@@ -36,13 +37,16 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_quick(item):
-        seed = item.callspec.params.get("seed", 0) if hasattr(item, "callspec") else 0
-        return seed < SEEDS and not item.get_closest_marker("slow")
-
-    if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
-        items[:] = filter(is_quick, items)
+    if not config.getoption("quick"):
+        return
+    cases = Counter()
+    quick, others = [], []
+    for item in items:
+        is_slow = item.get_closest_marker("slow") is not None
+        cases[item.function] += not is_slow
+        (others if is_slow or cases[item.function] > CASES else quick).append(item)
+    config.hook.pytest_deselected(items=others)
+    items[:] = quick
 
 
 @pytest.fixture(autouse=True)
