@@ -12,7 +12,7 @@ from lmshard.format.recipe import check_recipe
 from lmshard.format.stored import Malformed, require, require_type
 from lmshard.storage import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the latest that is read; `format_version_of` says which is written
 # The keys that not every release wrote, each with the value that describes a dataset from before it.
 ADDED_KEYS: dict[str, Any] = {}
 
@@ -100,7 +100,22 @@ class Contents(TypedDict):
     choice: Choice | None
 
 
-class Manifest(Contents):
+class Earlier(TypedDict):
+    """A dataset as it was before one append."""
+
+    fingerprint: str
+    checksum: str  # of its manifest
+    shards: int  # how many it had, shard 0 included
+    inputs: int
+    accounting: Accounting
+    packing: Packing | None
+
+
+class _Appended(TypedDict, total=False):
+    earlier: list[Earlier]  # oldest first; absent if nothing was ever appended
+
+
+class Manifest(Contents, _Appended):
     format: str
     format_version: int
     written_by: str
@@ -120,6 +135,39 @@ def shards_fingerprint(shards: list[ShardEntry]) -> str:
     return fingerprint(
         [[s["number"], s["documents"], s["checksums"].get("shards"), s["checksums"].get("masks")] for s in shards]
     )
+
+
+def format_version_of(packing: Packing | None, shards: list[ShardEntry]) -> int:
+    """The lowest that serves. A reader of version 1 takes `concat` rows to have padding only at the split's end."""
+    is_concat = packing is not None and packing["strategy"] == "concat"
+    return 2 if is_concat and any(shard["padding"] for shard in shards[:-1] if shard["number"]) else 1
+
+
+def as_earlier(manifest: Manifest) -> Earlier:
+    """What the manifest after an append keeps of this one."""
+    return {
+        "fingerprint": manifest["fingerprint"],
+        "checksum": manifest["checksum"],
+        "shards": len(manifest["shards"]),
+        "inputs": len(manifest["inputs"]),
+        "accounting": manifest["accounting"],
+        "packing": manifest["packing"],
+    }
+
+
+def before_append(manifest: Manifest, number: int) -> Manifest:
+    """All that a reader needs of the manifest that `manifest["earlier"][number]` stands for."""
+    earlier = manifest["earlier"][number]
+    return {
+        **manifest,
+        "fingerprint": earlier["fingerprint"],
+        "checksum": earlier["checksum"],
+        "shards": manifest["shards"][: earlier["shards"]],
+        "inputs": manifest["inputs"][: earlier["inputs"]],
+        "accounting": earlier["accounting"],
+        "packing": earlier["packing"],
+        "earlier": manifest["earlier"][:number],
+    }
 
 
 def shard_checksums(shard: ShardEntry) -> dict[str, str]:
@@ -182,6 +230,10 @@ def _require_sense(manifest: Manifest) -> None:
     for number, shard in enumerate(shards, shards[0]["number"]):
         has_tokens = 0 <= shard["padding"] < shard["tokens"] and shard["tokens"] % row == 0 and shard["documents"] > 0
         require(has_tokens and shard["number"] == number and shard["checksums"].keys() == folders, "shards")
+    for earlier in manifest.get("earlier", []):
+        fits = 0 < earlier["shards"] <= len(shards) and 0 < earlier["inputs"] <= len(manifest["inputs"])
+        its_row = earlier["packing"]["seq_len"] if earlier["packing"] else 1
+        require(fits and its_row == row and bool(earlier["packing"]) == bool(packing), "earlier")
 
 
 def manifest_text(stored: Mapping[str, Any]) -> str:

@@ -11,10 +11,10 @@ from msgspec import Struct
 from lmshard.format import layout
 from lmshard.format.layout import Array
 from lmshard.format.manifest import (
-    FORMAT_VERSION,
     Contents,
     Manifest,
     ShardEntry,
+    format_version_of,
     manifest_checksum,
     manifest_text,
     shard_checksums,
@@ -93,7 +93,7 @@ def commit(
 
     manifest: dict[str, Any] = {
         "format": "lmshard",
-        "format_version": FORMAT_VERSION,
+        "format_version": format_version_of(contents["packing"], entries),
         "written_by": f"lmshard {__version__}",
         "fingerprint": shards_fingerprint(entries),
         **contents,

@@ -96,6 +96,11 @@ class Dataset:
             return self.manifest["tokenizer"]["pad_id"]
         return 0
 
+    @property
+    def has_documents(self) -> bool:
+        """Whether their boundaries are stored."""
+        return self._shard_set.index_dtype is not None
+
     def split(self, name: str) -> Split:
         return self._splits[_known_split(name)]
 

@@ -66,8 +66,8 @@ def test_a_step_that_failed_is_served_once_the_shard_is_back(copy):
 
 def test_unfinished_and_newer_datasets_are_refused(copy):
     manifest = json.loads((copy / "manifest.json").read_text())
-    (copy / "manifest.json").write_text(json.dumps(manifest | {"format_version": 2}))
-    with pytest.raises(LmshardError, match="format version 2"):
+    (copy / "manifest.json").write_text(json.dumps(manifest | {"format_version": 99}))
+    with pytest.raises(LmshardError, match="format version 99"):
         lmshard.open(copy)
     (copy / "manifest.json").unlink()
     with pytest.raises(LmshardError, match="no finished dataset"):
