@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import shutil
-from typing import TypedDict, get_type_hints
 
 import pytest
 
@@ -23,11 +22,11 @@ def with_field(shape, default):
 
 
 def test_a_new_manifest_key(monkeypatch):
+    class Later(manifest.Manifest):
+        later: list[int]
+
     monkeypatch.setitem(manifest.ADDED_KEYS, "later", [])
-    monkeypatch.setattr(
-        manifest, "Manifest", TypedDict("Manifest", {**get_type_hints(manifest.Manifest), "later": list[int]})
-    )
-    monkeypatch.setattr(manifest, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(manifest, "Manifest", Later)
     assert lmshard.open(RELEASED / "text").manifest["later"] == []
     run("verify", RELEASED / "text")
 
@@ -53,7 +52,6 @@ def test_a_new_option_that_is_used_is_a_difference_both_ways(tokenize, corpus, m
 def test_a_new_state_key(monkeypatch):
     monkeypatch.chdir(RELEASED)
     monkeypatch.setattr(state, "SavedState", with_field(state.SavedState, 0))
-    monkeypatch.setattr(state, "STATE_VERSION", 2)
     for case in map(json.loads, (RELEASED / "states.jsonl").read_text().splitlines()):
         loader = lmshard.Loader(case["data"], batch_size=3, **case["options"])
         loader.load_state_dict(case["state"])
