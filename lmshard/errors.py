@@ -2,8 +2,11 @@
 
 import errno
 import os
+import sys
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from types import FrameType
 
 
 class LmshardError(ValueError):
@@ -12,6 +15,16 @@ class LmshardError(ValueError):
 
 class LmshardWarning(UserWarning):
     """Something was guessed, left out or read twice, and the work went on."""
+
+
+def warn(message: str) -> None:
+    """As a Python warning, at the first line outside lmshard."""
+    depth = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("lmshard."):
+        frame = frame.f_back
+        depth += 1
+    warnings.warn(message, LmshardWarning, stacklevel=depth)
 
 
 def did_you_mean(word: str, known: Iterable[str], likeness: float = 0) -> str:

@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, warn
 from lmshard.read.cursor import Position
+from lmshard.read.exclusion import Exclude, read_exclusions
 from lmshard.read.fields import Batch, Batcher, Picks
-from lmshard.read.loader import BaseLoader
-from lmshard.read.mixture import Mixture
+from lmshard.read.loader import BaseLoader, Effect
 from lmshard.read.options import Data, SampleOptions, whole_number
 from lmshard.read.sequence import SampleSequence
 from lmshard.read.steps import Shape
@@ -99,7 +99,7 @@ class Loader(BaseLoader[Tensors]):
                 self.device = torch.device("cuda", torch.cuda.current_device())
         super().__init__(*args, **kwargs)
 
-    def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[Tensors, Position]]:
+    def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[Tensors, Effect]]:
         device = self.device
         cuda = device.type == "cuda"
 
@@ -108,7 +108,7 @@ class Loader(BaseLoader[Tensors]):
                 torch.cuda.set_device(device)
 
         self.close()
-        pinned = ((_tensors(batch, cuda), after) for batch, after in self._arrays_from(position, shape))
+        pinned = ((_tensors(batch, cuda), effect) for batch, effect in self._arrays_from(position, shape))
         return _Prefetch(pinned, self._prefetch, prepare_thread)
 
     def next_batch(self, batch_size: int | None = None, seq_len: int | None = None) -> Tensors:
@@ -157,6 +157,8 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         max_samples: int | None = None,
         fields: Sequence[str] | None = None,
         isolate_documents: bool | None = None,
+        exclude: Exclude | None = None,
+        max_samples_per_source: int | None = None,
     ) -> None:
         options = SampleOptions(
             data,
@@ -168,25 +170,31 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
             max_samples=max_samples,
             isolate_documents=isolate_documents,
             fields=fields,
+            max_samples_per_source=max_samples_per_source,
+            exclude=None if exclude is None else read_exclusions(exclude),
         )
-        self._open(options)
+        self._serve(SampleSequence(options))
+        for doubt in self._sequence.doubts:
+            warn(doubt)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"options": self._sequence.options, "fingerprints": self._sequence.fingerprints}
+        fingerprints = [source.dataset.fingerprint for source in self._sequence.sources]
+        return {"options": self._sequence.options, "fingerprints": fingerprints}
 
     def __setstate__(self, pickled: Any) -> None:
         if isinstance(pickled, dict):
-            self._open(pickled["options"])
-            self._sequence.require_contents(pickled["fingerprints"])
+            self._serve(SampleSequence(pickled["options"]).with_contents(pickled["fingerprints"]))
         else:
-            self._open(SampleOptions.from_old_pickle(pickled))
+            self._serve(SampleSequence(SampleOptions.from_old_pickle(pickled)))
 
-    def _open(self, options: SampleOptions) -> None:
-        self._sequence = sequence = SampleSequence(options)
+    def _serve(self, sequence: SampleSequence) -> None:
+        options = sequence.options
+        self._sequence = sequence
+        self._start = Position.start(sequence.weights)
         self._batcher = Batcher(sequence.sources, options.fields)
         if "cu_seqlens" in self._batcher.fields:
             raise LmshardError("cu_seqlens describes a whole batch. Use position_ids, or lmshard.torch.Loader.")
-        end = sequence.end()
+        end = sequence.end(self._start)
         if len(sequence.sources) == 1 and options.epochs is None:
             end = sequence.size if end is None else min(end, sequence.size)
         if end is None:
@@ -198,6 +206,6 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
 
     def __getitem__(self, index: int) -> Tensors:
         position = np.array([range(self._length)[operator.index(index)]])
-        sources, samples = self._sequence.at(position, Mixture.fresh(self._sequence.weights))
-        batch = self._batcher(Picks(sources, samples, np.zeros(1, np.int64), self._sequence.seq_len, filled=False))
+        sources, samples = self._sequence.at(position, self._start)
+        batch, _ = self._batcher(Picks(sources, samples, np.zeros(1, np.int64), self._sequence.seq_len, filled=False))
         return {name: value[0] for name, value in _tensors(batch).items()}

@@ -1,3 +1,4 @@
+import json
 import pickle
 import shutil
 import threading
@@ -10,7 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lmshard
 import lmshard.torch
-from tests.support import counting
+from tests.support import ROOT, counting, write_jsonl
 
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
@@ -71,6 +72,41 @@ def test_distributed_checkpoint(dataset, chat_dataset, tmp_path):
     dcp.load({"loader": resumed}, checkpoint_id=tmp_path)
     assert resumed.state_dict() == loader.state_dict()
     assert torch.equal(next(resumed)["input_ids"], next(loader)["input_ids"])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_distributed_checkpoints_while_the_data_changes(tokenize, texts, dataset, chat_dataset, tmp_path):
+    def grow(number):
+        source = write_jsonl(tmp_path / f"{number}.jsonl", texts[20 * number : 20 * number + 20])
+        return tokenize(source, "--append", out=tmp_path / "web").path
+
+    loader = lmshard.torch.Loader(grow(0), 32, 4)
+    released = json.loads((ROOT / "tests/compat/v1/states.jsonl").read_text().splitlines()[0])["state"]
+    assert loader.state_dict().keys() == released.keys()  # or a checkpoint of that release would lack a key
+    listed = [{"source": dataset.sources[0], "row": 1}]
+    for number, others in enumerate([[dataset, chat_dataset], [dataset], [chat_dataset, dataset]], 1):
+        loader.next_batch(9, 10)
+        dcp.save({"loader": loader}, checkpoint_id=tmp_path / f"step-{number}")
+        data = dict.fromkeys([grow(number), *others], 1)
+        state, direct = loader.state_dict(), lmshard.Loader(data, 32, 4, strict=False, exclude=listed)
+        loader = lmshard.torch.Loader(data, 32, 4, strict=False, exclude=listed)
+        with pytest.warns(lmshard.LmshardWarning, match="grows"):
+            dcp.load({"loader": loader}, checkpoint_id=tmp_path / f"step-{number}")
+            direct.load_state_dict(state)
+        assert loader.state_dict() == direct.state_dict()
+        assert next(loader)["input_ids"].tolist() == next(direct)["input_ids"].tolist()
+
+
+def test_exclusion_is_counted_as_batches_are_handed_out(dataset):
+    listed = [{"source": dataset.sources[0], "row": row} for row in range(1, 600, 2)]
+    options = {"exclude": listed, "fields": ("targets", "attention_mask"), "shuffle": False}
+    loader, items = lmshard.torch.Loader(dataset, 32, 8, **options), lmshard.torch.Dataset(dataset, 32, **options)
+    batches = [next(loader) for _ in range(5)]
+    assert 0 < loader.excluded_tokens == sum((batch["attention_mask"] == 0).sum() for batch in batches)
+    items = pickle.loads(pickle.dumps(items))
+    assert torch.equal(
+        torch.stack([items[n]["targets"] for n in range(40)]), torch.cat([b["targets"] for b in batches])
+    )
 
 
 def test_the_dataset_is_unsplit_and_works_under_spawn(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def perform(options: AnyOptions, observer: Observer) -> Result:
     if isinstance(options, ExportOptions):
         from lmshard.jobs.export.job import export
 
-        return {"path": options.out, "format": options.format, "files": export(options, observer)}
+        return {"path": options.out, "format": options.format, **export(options, observer)._asdict()}
     from lmshard.examine.verify import verify
 
     return verify(options, observer)

@@ -11,6 +11,7 @@ from click import IntRange, option
 
 from lmshard.cli import reports, terminal, texts
 from lmshard.cli.flags import FlagType
+from lmshard.display.phrases import tell
 from lmshard.options.values import Count
 from lmshard.read.dataset import Dataset
 from lmshard.read.options import SampleOptions
@@ -29,20 +30,40 @@ def _print(
         terminal.show(report(found), color)
 
 
-@click.command(short_help="Describe a dataset.")
-@click.argument("dataset")
+def _weights(context: click.Context, parameter: click.Parameter, text: str | None) -> list[float]:
+    try:
+        return [float(weight) for weight in text.split(",")] if text else []
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is no list of numbers. Write it like 0.7,0.3.") from None
+
+
+@click.command(short_help="Describe a dataset, or what a run would use of several.")
+@click.argument("datasets", nargs=-1, required=True, metavar="DATASET...")
+@option("--tokens", type=FlagType(Count()), help="A run's budget: print each dataset's samples, tokens and epochs.")
+@option("--weights", metavar="W,W...", callback=_weights, help="One for each dataset.  [default: their sizes]")
+@option("--seq-len", type=FlagType(Count()), help="Of that run.  [default: that of the packed rows, or 1024]")
 @_json
-def inspect(dataset: str, as_json: bool) -> None:
-    """Describe a dataset: splits, sources, tokenizer, accounting and document lengths.
+def inspect(
+    datasets: tuple[str, ...], tokens: int | None, weights: list[float], seq_len: int | None, as_json: bool
+) -> None:
+    """Describe a dataset: splits, sources, tokenizer, accounting and document lengths. With --tokens, say how many
+    epochs of each dataset a run would take.
 
     \b
-    Example:
+    Examples:
       lmshard inspect out
+      lmshard inspect web code math --weights 0.6,0.2,0.2 --tokens 300B
     """
-    from lmshard.examine import overview
+    from lmshard.examine import forecast, overview
 
-    found = overview.inspect(Dataset(dataset))
-    _print(found, as_json, reports.inspection)
+    if tokens is not None:
+        _print(forecast.planned_usage(datasets, weights, tokens, seq_len), as_json, reports.usage)
+    elif len(datasets) > 1 or weights or seq_len:
+        raise click.UsageError(
+            "Several datasets, --weights and --seq-len describe a run. Give its budget with --tokens."
+        )
+    else:
+        _print(overview.inspect(Dataset(datasets[0])), as_json, reports.inspection)
 
 
 @click.command(short_help="Print a document, or what one GPU saw at one step.")
@@ -59,6 +80,8 @@ def inspect(dataset: str, as_json: bool) -> None:
 @option("--shuffle", type=click.Choice(list(_ORDERS), case_sensitive=False), default="true", show_default=True)
 @option("--epochs", type=FlagType(Count()), help="As the loader had it.")
 @option("--max-samples", type=FlagType(Count(0)), help="As the loader had it.")
+@option("--max-samples-per-source", type=FlagType(Count()), help="As the loader had it.")
+@option("--exclude", metavar="FILE", help="As the loader had it.")
 @option("--isolate-documents/--no-isolate-documents", default=None, help="As the loader had it.")
 @option("--state", metavar="FILE", help="A loader's state_dict() as JSON, which gives the seed, order and weights.")
 @option("--color/--no-color", default=None, help="Show the loss mask in colour.  [default: on a terminal]")
@@ -86,7 +109,8 @@ def show(datasets: tuple[str, ...], doc: int | None, color: bool | None, as_json
         _print(show_document(Dataset(datasets[0]), split, doc), as_json, partial(texts.document, color=color), color)
     else:
         flags |= {"step": flags["step"] or 0, "split": split, "shuffle": _ORDERS[flags["shuffle"]]}
-        _print(show_steps(datasets, StepQuery(**flags)), as_json, partial(texts.steps, color=color), color)
+        found = show_steps(datasets, StepQuery(**flags), lambda message: tell(f"warning: {message}"))
+        _print(found, as_json, partial(texts.steps, color=color), color)
 
 
 @click.command(short_help="Say how a run stands.")

@@ -107,7 +107,14 @@ def outcome(result: Result) -> list[str]:
 
 
 def exported(result: Result) -> list[str]:
-    return [safe(f"Wrote {len(result['files']):,} {result['format']} files to {result['path']}.")]
+    line = f"Wrote {len(result['files']):,} {result['format']} files to {result['path']}"
+    if result["excluded_tokens"]:
+        documents, tokens = (
+            counted(result["excluded_documents"], "document"),
+            counted(result["excluded_tokens"], "token"),
+        )
+        line += f", without the {documents} ({tokens}) that --exclude names"
+    return [safe(line + ".")]
 
 
 def prediction(result: Result) -> list[str]:
@@ -167,6 +174,21 @@ def _length_histogram(result: Result) -> list[str]:
         bar = "#" * math.ceil(_BAR_WIDTH * bucket["documents"] / most)
         lines.append(f"  {bucket['from']:>9,} to {bucket['to']:<9,} {bar:<{_BAR_WIDTH}} {bucket['documents']:,}")
     return lines
+
+
+def usage(result: Result) -> list[str]:
+    width = max(len("dataset"), *map(len, result["usage"]))
+    layout = f"{{:<{width}}} {{:>7}} {{:>8}} {{:>15}} {{:>8}} {{:>9}}"
+    lines = [
+        f"After {short(result['tokens'])} tokens, in samples of {result['seq_len']:,}:",
+        layout.format("dataset", "weight", "size", "samples", "tokens", "epochs"),
+    ]
+    for name, used in result["usage"].items():
+        share, size = f"{result['shares'][name]:.1%}", short(result["sizes"][name])
+        lines.append(
+            layout.format(name, share, size, f"{used['samples']:,}", short(used["tokens"]), f"{used['epochs']:,.2f}")
+        )
+    return [safe(line) for line in lines]
 
 
 def verification(result: Result) -> list[str]:

@@ -24,7 +24,7 @@ def steps(found: dict[str, Any], color: bool) -> list[str]:
             for piece in row.get("pieces", ()):
                 lines += [
                     _heading(f"-- positions {piece['start']} to {piece['end'] - 1}: {_origin(piece)}", color),
-                    _text(piece, color),
+                    "(excluded, and served as padding)" if piece.get("excluded") else _text(piece, color),
                 ]
             if row.get("pieces") == []:  # a bare folder has neither index nor tokenizer
                 lines.append(" ".join(map(str, row["input_ids"])))

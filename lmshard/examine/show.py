@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +12,14 @@ from lmshard.errors import LmshardError
 from lmshard.format.layout import Array
 from lmshard.read.cursor import Position, advance
 from lmshard.read.dataset import Dataset
+from lmshard.read.exclusion import read_exclusions
 from lmshard.read.fields import Batch, Batcher, Picks
 from lmshard.read.options import Data, SampleOptions
 from lmshard.read.ranks import resolve_rank
+from lmshard.read.resume import resume
 from lmshard.read.samples import Samples
 from lmshard.read.sequence import SampleSequence
-from lmshard.read.state import SavedState, read_state, restore_position
+from lmshard.read.state import LoadedState, read_state
 from lmshard.read.steps import Shape, steps_from
 
 
@@ -34,6 +36,8 @@ class StepQuery(NamedTuple):
     epochs: int | None
     max_samples: int | None
     isolate_documents: bool | None
+    max_samples_per_source: int | None
+    exclude: str | None
     state: str | None
 
     def options_for(self, data: Data) -> SampleOptions:
@@ -46,6 +50,8 @@ class StepQuery(NamedTuple):
             shuffle=self.shuffle,
             max_samples=self.max_samples,
             isolate_documents=self.isolate_documents,
+            max_samples_per_source=self.max_samples_per_source,
+            exclude=None if self.exclude is None else read_exclusions(self.exclude),
         )
 
 
@@ -67,29 +73,35 @@ def show_document(dataset: Dataset, split: str, number: int) -> dict[str, Any]:
     }
 
 
-def show_steps(paths: Sequence[str], query: StepQuery) -> dict[str, Any]:
+def show_steps(paths: Sequence[str], query: StepQuery, warn: Callable[[str], None]) -> dict[str, Any]:
     rank, world_size = resolve_rank(query.rank, query.world_size)
     if query.state:
-        state = _read_state_file(query.state)
+        loaded = _read_state_file(query.state)
+        state = loaded.saved
         as_saved = query._replace(seq_len=state.seq_len, seed=state.seed, split=state.split, shuffle=state.shuffle)
-        sequence = SampleSequence(as_saved.options_for(_sources_of(state, query.state, paths)))
-        position = restore_position(sequence, state)
+        opened = SampleSequence(as_saved.options_for(_sources_of(loaded, query.state, paths)))
+        sequence, position, _ = resume(opened, loaded, strict=True)
+        if [place.exclusions for place in sequence.places] != [place.exclusions for place in loaded.places]:
+            warn("The run had another exclusion list. To see what it saw, pass that list with --exclude.")
     else:
         sequence = SampleSequence(query.options_for(paths[0]))
         position = Position.start(sequence.weights)
+    for doubt in sequence.doubts:
+        warn(doubt)
     shape = Shape(query.batch_size, sequence.row_length(query.seq_len))
     cursor = advance(position.cursor, query.step * world_size * shape.batch_size, shape.length, sequence.seq_len)
     steps = steps_from(sequence, position._replace(cursor=cursor), rank, world_size, shape)
     batcher = Batcher(sequence.sources, ("input_ids", "targets"))
     shown = []
     for step, (picks, _) in enumerate(itertools.islice(steps, query.steps), query.step):
-        shown.append({"step": step, "rows": list(_rows(sequence, picks, batcher(picks)))})
+        batch, _ = batcher(picks)
+        shown.append({"step": step, "rows": list(_rows(sequence, picks, batch))})
     if not shown:
         raise LmshardError(f"The run ends before step {query.step}. Check --step, --epochs and --max-samples.")
     return {"rank": rank, "world_size": world_size, "seq_len": shape.length, "steps": shown}
 
 
-def _read_state_file(path: str) -> SavedState:
+def _read_state_file(path: str) -> LoadedState:
     try:
         stored = json.loads(Path(path).read_bytes())
     except (OSError, ValueError) as error:
@@ -100,16 +112,23 @@ def _read_state_file(path: str) -> SavedState:
     return read_state(stored)
 
 
-def _sources_of(state: SavedState, state_path: str, paths: Sequence[str]) -> dict[str, float]:
-    """A mixture's state knows where its sources were. A dataset that is named stands in for the one it equals."""
-    named = {dataset.fingerprint: str(dataset.location) for dataset in map(Dataset, paths)}
-    for fingerprint, path in named.items():
-        if fingerprint not in state.datasets:
-            raise LmshardError(f"{state_path} was not saved on {path}. Name the dataset that it was saved on.")
-    if not named and not state.paths:
+def _sources_of(loaded: LoadedState, state_path: str, paths: Sequence[str]) -> dict[str, float]:
+    """A mixture's state knows where its sources were. A dataset that is named stands in for the one it is, or was."""
+    known = {place.fingerprint for place in loaded.places}
+    named: dict[str, str] = {}
+    for dataset in map(Dataset, paths):
+        if known.isdisjoint(dataset.fingerprints):
+            raise LmshardError(
+                f"{state_path} was not saved on {dataset.location}. Name the dataset that it was saved on."
+            )
+        named |= dict.fromkeys(dataset.fingerprints, str(dataset.location))
+    if not named and not loaded.saved.paths:
         raise LmshardError("Name the dataset that the state was saved on.")
-    places = [named.get(fingerprint) or state.paths[at] for at, fingerprint in enumerate(state.datasets)]
-    return dict(zip(places, state.initial_weights))
+    return {
+        named.get(place.fingerprint) or place.path: weight
+        for place, weight in zip(loaded.places, loaded.saved.initial_weights)
+        if not place.has_left
+    }
 
 
 def _rows(sequence: SampleSequence, picks: Picks, batch: Batch) -> Iterator[dict[str, Any]]:
@@ -132,7 +151,9 @@ def _pieces(samples: Samples, sample: int, offset: int, ids: Array) -> Iterator[
     if start == stop:  # the row is all padding
         return
     pieces = split.pieces([start], stop - start)
-    for entry, piece_start, piece_end in zip(pieces.entries, pieces.starts.tolist(), pieces.ends.tolist()):
+    excluded = samples.excluded.holds(pieces.entries) if samples.excluded else np.zeros(len(pieces.entries), bool)
+    ranges = zip(pieces.starts.tolist(), pieces.ends.tolist())
+    for entry, (piece_start, piece_end), is_excluded in zip(pieces.entries, ranges, excluded):
         if not 0 <= entry["file"] < len(dataset.sources):
             raise split.damaged_index(next(split.tokens.spans(start, stop))[0])
         first = max(0, piece_start)
@@ -145,7 +166,7 @@ def _pieces(samples: Samples, sample: int, offset: int, ids: Array) -> Iterator[
             "offset": packed_offset + first - piece_start,
             "start": first,
             "end": last,
-            **_decoded(dataset, ids[first:last], mask),
+            **({"text": "", "excluded": True} if is_excluded else _decoded(dataset, ids[first:last], mask)),
         }
 
 

@@ -27,6 +27,15 @@ def copy_ranges(arrays: Sequence[Array], which: Array, starts: Array, ends: Arra
             yield from (np.frombuffer(pieces[0][at : at + step], dtype) for at in range(0, len(pieces[0]), step))
 
 
+def laid_end_to_end(entries: Array) -> Array:
+    """Index entries for documents that are copied, in this order, to a new file."""
+    moved = entries.copy()
+    lengths = entries["end"] - entries["start"]
+    moved["end"] = np.cumsum(lengths)
+    moved["start"] = moved["end"] - lengths
+    return moved
+
+
 def _join_neighbours(which: Array, starts: Array, ends: Array) -> tuple[Array, Array, Array]:
     """Make one range of each run of ranges that follow each other in one array."""
     breaks = np.flatnonzero((which[1:] != which[:-1]) | (starts[1:] != ends[:-1]))

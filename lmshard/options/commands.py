@@ -22,6 +22,7 @@ Overlong = Literal["split", "truncate", "drop"]
 ExportFormat = Literal["megatron", "llmc", "datatrove", "olmo", "parquet"]
 
 SUCCESSOR_COMMAND = "carry-on"  # the hidden command by which Slurm carries a detached run on
+_EXCLUDE_HELP = 'Documents to leave out, as JSON Lines of {"source": ..., "row": ...}.'
 _SEED = Whole(-(2**63), 2**63 - 1)
 
 
@@ -194,6 +195,7 @@ class ExportOptions(ReportOptions):
     dataset: str = option(Text("DATASET"), help="What `tokenize` or `pack` wrote.", positional=True)
     out: str = option(Text("FOLDER"), help="Where to write.", letter="o")
     format: ExportFormat = option(OneOf(ExportFormat), help="The trainer's format.")
+    exclude: str | None = option(Text("FILE"), None, _EXCLUDE_HELP)
     overwrite: bool = option(Switch(), False, "Replace an earlier export.")
 
 

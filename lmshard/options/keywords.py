@@ -90,6 +90,7 @@ class PackKeywords(_ShardingKeywords, total=False):
 
 
 class ExportKeywords(TypedDict, total=False):
+    exclude: PathLike | None
     overwrite: bool
     quiet: bool
 

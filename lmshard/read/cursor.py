@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lmshard.format.layout import Array
+from lmshard.read.growth import Growth
 from lmshard.read.mixture import Mixture
 
 LAST_POSITION = 1 << 62  # positions are added and multiplied as int64
@@ -17,20 +18,49 @@ class Cursor(NamedTuple):
 
 
 class Position(NamedTuple):
-    """All that changes as a loader runs."""
+    """All that changes as a loader runs. Sources are numbered by their places (see sequence.py)."""
 
     cursor: Cursor
     mixture: Mixture
+    growths: tuple[Growth, ...]
     epoch: int = 0  # the last one given to set_epoch
 
     @classmethod
     def start(cls, weights: tuple[float, ...]) -> "Position":
-        return cls(Cursor(), Mixture.fresh(weights))
+        return cls(Cursor(), Mixture.fresh(weights), (Growth(),) * len(weights))
+
+    @property
+    def edge(self) -> int:
+        """The first sample that is not begun. Every change holds from here."""
+        return self.cursor.sample + 1 if self.cursor.offset else self.cursor.sample
 
     def reweighted(self, weights: tuple[float, ...]) -> "Position":
-        """New weights hold from the next window's edge."""
-        edge = self.cursor.sample + 1 if self.cursor.offset else self.cursor.sample
-        return self._replace(mixture=self.mixture.reweighted(weights, edge))
+        return self._replace(mixture=self.mixture.reweighted(weights, self.edge))
+
+    def joined(self, sources: int) -> "Position":
+        """With so many more sources, each at its beginning and of weight 0."""
+        return self._replace(
+            mixture=self.mixture.joined(sources, self.edge), growths=self.growths + (Growth(),) * sources
+        )
+
+    def appended(self, place: int, size: int, new_size: int) -> "Position":
+        if new_size == size:
+            return self
+        draws = self.mixture.counts_at(self.edge)[place]
+        begun_epoch = None if self.cursor.offset else self.epoch
+        return self.with_growth(place, self.growths[place].appended(draws, size, begun_epoch))
+
+    def with_growth(self, place: int, growth: Growth) -> "Position":
+        return self._replace(growths=(*self.growths[:place], growth, *self.growths[place + 1 :]))
+
+    def moved_to(self, sample: int) -> "Position":
+        """Before what is remembered, the weights and the data count as having been what they are now from the start."""
+        mixture = self.mixture if sample >= self.mixture.start else Mixture.fresh(self.mixture.weights)
+        growths = tuple(
+            growth if draws >= growth.first_draw else Growth()
+            for growth, draws in zip(self.growths, mixture.counts_at(sample))
+        )
+        return Position(Cursor(sample), mixture, growths, self.epoch)
 
 
 def advance(cursor: Cursor, rows: int, length: int, seq_len: int) -> Cursor:
@@ -55,9 +85,11 @@ def finish(cursor: Cursor, end: int, length: int, seq_len: int) -> Cursor:
     return Cursor(end, 0, cursor.skipped + remainders)
 
 
-def next_sample(cursor: Cursor, length: int, seq_len: int) -> int:
-    """The position that the next row is cut from."""
-    return cursor.sample if seq_len - cursor.offset >= length else cursor.sample + 1
+def rows_before(end: int, cursor: Cursor, length: int, seq_len: int) -> int:
+    """How many rows of `length` tokens are left before position `end`."""
+    if cursor.sample >= end:
+        return 0
+    return (seq_len - cursor.offset) // length + (end - cursor.sample - 1) * (seq_len // length)
 
 
 def rows_ahead(cursor: Cursor, distances: Array, length: int, seq_len: int) -> tuple[Array, Array]:

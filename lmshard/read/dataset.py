@@ -13,7 +13,8 @@ from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Manifest, Packing, read_stored_manifest
-from lmshard.read.listing import open_shards
+from lmshard.read.listing import open_shards, was_appended_to
+from lmshard.read.shards import ShardSet
 from lmshard.read.split import SPLITS, Split
 from lmshard.read.stream import Stream
 from lmshard.storage import PathLike, locate
@@ -67,11 +68,31 @@ class Dataset:
     def __init__(self, path: PathLike) -> None:
         self.location = locate(path)
         self.path = Path(str(self.location))
-        self._shard_set = open_shards(self.location)
+        self._read_from(open_shards(self.location))
+
+    def _read_from(self, shard_set: ShardSet) -> None:
+        self._shard_set = shard_set
         self.manifest = self._shard_set.manifest
         self.dtype = self._shard_set.dtype
         self.fingerprint = self._shard_set.fingerprint
         self._splits = {name: self.open_split(name) for name in SPLITS}
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """The one that it had before each append, oldest first, and then its own."""
+        earlier = self.manifest.get("earlier", []) if self.manifest else []
+        return [*(version["fingerprint"] for version in earlier), self.fingerprint]
+
+    def as_it_was(self, fingerprint: str) -> "Dataset":
+        """The dataset when it had this fingerprint."""
+        if fingerprint == self.fingerprint:
+            return self
+        if fingerprint not in self.fingerprints:
+            raise changed_since_opened(str(self.location))
+        earlier = Dataset.__new__(Dataset)
+        earlier.location, earlier.path = self.location, self.path
+        earlier._read_from(self._shard_set.before_append(self.fingerprints.index(fingerprint)))
+        return earlier
 
     @property
     def splits(self) -> list[str]:
@@ -166,18 +187,18 @@ def _known_split(name: str) -> str:
 
 def _reopen(path: str, fingerprint: str) -> Dataset:
     """Pickles name this function, so it keeps its name and its module."""
-    dataset = Dataset(path)
-    if dataset.fingerprint != fingerprint:
-        raise changed_since_opened(path)
-    return dataset
+    return Dataset(path).as_it_was(fingerprint)
 
 
 def require_still_in_place(dataset: Dataset) -> None:
     """For one who will open its folder again. Damage is left for them to find."""
     root = dataset.location
     now = read_stored_manifest(root).get("fingerprint") if dataset.manifest else open_shards(root).fingerprint
-    if now != dataset.fingerprint:
-        raise changed_since_opened(str(root))
+    if now == dataset.fingerprint:
+        return
+    if dataset.manifest and was_appended_to(root, dataset.manifest):
+        raise LmshardError(f"{root} was appended to since it was opened. Open it again, or pass its path.")
+    raise changed_since_opened(str(root))
 
 
 def changed_since_opened(path: str) -> LmshardError:

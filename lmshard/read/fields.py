@@ -30,6 +30,13 @@ class Picks(NamedTuple):
     filled: bool  # whether any row may be filling
 
 
+class LeftOut(NamedTuple):
+    """What an exclusion list took out of some batches."""
+
+    tokens: int = 0
+    documents: int = 0
+
+
 def keep_heap_for(values: int) -> None:
     """Stop glibc from returning each batch's memory to the kernel, which makes reading several times slower.
 
@@ -50,7 +57,8 @@ class Batcher:
             self._check(field)
         self._isolate = np.array([source.isolate for source in sources])
         self._isolating = bool(self._isolate.any())
-        self._boundaries = self._isolating or any(field in _SEGMENT_FIELDS for field in self.fields)
+        self._has_segments = any(field in _SEGMENT_FIELDS for field in self.fields)
+        self._boundaries = self._isolating or self._has_segments
 
     def _check(self, field: str) -> None:
         if field not in FIELDS:
@@ -65,11 +73,12 @@ class Batcher:
             elif field == "text":
                 source.dataset.require_manifest(f"the field {field!r}")
 
-    def __call__(self, picks: Picks) -> Batch:
+    def __call__(self, picks: Picks) -> tuple[Batch, LeftOut]:
         isolate = self._isolate[picks.sources] if self._isolating else None
         made = _Fields(self._rows(picks), picks, isolate, self._sources)
         answers = self._questions.answers(picks.samples) if self._questions else {}
-        return {field: answers[field] if field in answers else getattr(made, field)() for field in self.fields}
+        batch = {field: answers[field] if field in answers else getattr(made, field)() for field in self.fields}
+        return batch, made.left_out
 
     def _rows(self, picks: Picks) -> Rows:
         if len(self._sources) == 1 and not picks.filled:
@@ -85,16 +94,23 @@ class Batcher:
         merged = Rows(tokens, starts=np.zeros((count, width), bool) if self._boundaries else None)
         for number in set(picks.sources.tolist()) - {-1}:
             mine = np.flatnonzero(picks.sources == number)
-            rows = self._sources[number].rows(picks.samples[mine], picks.offsets[mine], picks.length, self._boundaries)
+            source = self._sources[number]
+            boundaries = source.isolate or self._has_segments  # a bare folder beside packed rows has none
+            rows = source.rows(picks.samples[mine], picks.offsets[mine], picks.length, boundaries)
             tokens[mine] = rows.tokens
             inputs[mine] = picks.length if rows.inputs is None else rows.inputs
             known[mine] = width if rows.known is None else rows.known
-            if merged.starts is not None:
+            if merged.starts is not None and rows.starts is not None:
                 merged.starts[mine] = rows.starts
             if rows.mask is not None:
                 if merged.mask is None:
                     merged.mask = np.ones((count, width), bool)
                 merged.mask[mine] = rows.mask
+            if rows.excluded is not None:
+                if merged.excluded is None:
+                    merged.excluded = np.zeros((count, width), bool)
+                merged.excluded[mine] = rows.excluded
+                merged.excluded_documents += rows.excluded_documents
         if known.min() < width:
             merged.inputs, merged.known = inputs, known
         return merged
@@ -108,7 +124,7 @@ class _Fields:
 
     def input_ids(self) -> Array:
         ids = self._rows.tokens[:, :-1].astype(np.int64)
-        if self._rows.inputs is not None:
+        if self._rows.inputs is not None or self._rows.excluded is not None:
             pad_ids = np.array([source.dataset.pad_id for source in self._sources])[np.maximum(self._picks.sources, 0)]
             np.copyto(ids, pad_ids[:, None], where=self._padding)
         return ids
@@ -143,13 +159,22 @@ class _Fields:
 
     def text(self) -> Array:
         decode = self._sources[0].dataset.decode
-        return np.array([decode(row[:count]) for row, count in zip(self._rows.tokens, self._lengths)], object)
+        return np.array([decode(row[:-1][~padding]) for row, padding in zip(self._rows.tokens, self._padding)], object)
+
+    @property
+    def left_out(self) -> LeftOut:
+        if self._rows.excluded is None:
+            return LeftOut()
+        tokens = np.count_nonzero(self._padding) - (self._picks.length - self._lengths).sum()
+        return LeftOut(int(tokens), self._rows.excluded_documents)
 
     def _trained(self, columns: slice) -> Array:
         rows = self._rows
         ids = rows.tokens[:, columns].astype(np.int64)
         if rows.mask is not None:
             np.putmask(ids, ~rows.mask[:, columns], IGNORE)
+        if rows.excluded is not None:
+            np.putmask(ids, rows.excluded[:, columns], IGNORE)
         if rows.known is not None:
             np.putmask(ids, np.arange(rows.tokens.shape[1])[columns] >= rows.known[:, None], IGNORE)
         if self._isolate is not None:
@@ -164,14 +189,19 @@ class _Fields:
         return np.full(len(self._rows.tokens), self._picks.length) if self._rows.inputs is None else self._rows.inputs
 
     @cached_property
-    def _padding(self) -> Array:
+    def _past_the_end(self) -> Array:
         return np.arange(self._picks.length) >= self._lengths[:, None]
 
     @cached_property
+    def _padding(self) -> Array:
+        excluded = self._rows.excluded
+        return self._past_the_end if excluded is None else self._past_the_end | excluded[:, :-1]
+
+    @cached_property
     def _segment_starts(self) -> Array:
-        """Where a row, a document or the padding begins."""
+        """Where a row, a document or the padding at a row's end begins. Exclusion moves none of these."""
         assert self._rows.starts is not None
-        starts: Array = self._rows.starts[:, :-1] & ~self._padding
+        starts: Array = self._rows.starts[:, :-1] & ~self._past_the_end
         starts |= np.arange(self._picks.length) == self._lengths[:, None]
         starts[:, 0] = True
         return starts

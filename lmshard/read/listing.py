@@ -3,6 +3,7 @@
 Both fail at the start if a shard is missing or cut short, and not hours into a run.
 """
 
+import copy
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -13,9 +14,9 @@ from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.arrays import RESTORE, array_in, damaged, missing, read_header
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, fingerprint, read_manifest, shard_checksums
+from lmshard.format.manifest import Manifest, before_append, fingerprint, read_manifest, shard_checksums
 from lmshard.read.shards import Shard, ShardSet
-from lmshard.read.watch import Watch
+from lmshard.read.watch import Sentinel, Watch
 from lmshard.storage import Location
 
 # Past this, every rank asking for every size would swamp a shared file system. Shards are checked when mapped too.
@@ -74,7 +75,7 @@ class ListedShards(_NpyShards):
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)
-        self._watch = Watch(root, self._has_checksum, sentinel=root / layout.MANIFEST)
+        self._watch = Watch(root, self._has_checksum, Sentinel(root / layout.MANIFEST, self._was_appended_to))
         manifest = self.manifest = read_manifest(root)
         self.shards = [Shard(s["number"], s["tokens"], s["padding"], s["documents"]) for s in manifest["shards"]]
         self.dtype = np.dtype(manifest["dtype"])
@@ -84,6 +85,16 @@ class ListedShards(_NpyShards):
         for folder in layout.shard_folders(manifest["kind"]):
             self._check_present(folder)
         self._check_sizes()
+
+    def before_append(self, number: int) -> ShardSet:
+        earlier = copy.copy(self)
+        earlier.manifest = before_append(self.manifest, number)
+        earlier.shards = self.shards[: len(earlier.manifest["shards"])]
+        earlier.fingerprint = earlier.manifest["fingerprint"]
+        return earlier
+
+    def _was_appended_to(self) -> bool:
+        return was_appended_to(self.root, self.manifest)
 
     def index(self, shard: Shard) -> Array:
         return self._map(self._file(layout.INDEX, shard), self.index_dtype, shard.documents)
@@ -130,6 +141,15 @@ class ListedShards(_NpyShards):
         for shard in self.shards:
             if layout.shard_file(folder, shard.number, shard.tokens) not in present:
                 raise missing(self._file(folder, shard))
+
+
+def was_appended_to(root: Location, manifest: Manifest) -> bool:
+    """Whether the dataset that lies there now is this one, with nothing changed but by appends."""
+    try:
+        now = read_manifest(root)
+    except (LmshardError, OSError):
+        return False
+    return any(version["checksum"] == manifest["checksum"] for version in now.get("earlier", []))
 
 
 class BareShards(_NpyShards):

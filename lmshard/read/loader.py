@@ -1,28 +1,51 @@
 """Batches for one rank."""
 
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from lmshard.errors import LmshardError, LmshardWarning
-from lmshard.read.cursor import LAST_POSITION, Cursor, Position
-from lmshard.read.fields import Batch, Batcher, keep_heap_for
+from lmshard.errors import LmshardError, warn
+from lmshard.read.cursor import LAST_POSITION, Cursor, Position, rows_before
+from lmshard.read.epochs import at_epoch, lies_in_epoch
+from lmshard.read.exclusion import Exclude, read_exclusions
+from lmshard.read.fields import Batch, Batcher, LeftOut, keep_heap_for
 from lmshard.read.forks import pause_for_forks
-from lmshard.read.mixture import Mixture
-from lmshard.read.options import Data, SampleOptions, Weights, whole_number
+from lmshard.read.options import Data, SampleOptions, Weights, token_count, whole_number
 from lmshard.read.ranks import resolve_rank
+from lmshard.read.resume import resume
 from lmshard.read.sequence import SampleSequence
-from lmshard.read.state import read_state, restore_position, save_state
+from lmshard.read.state import read_state, save_state
 from lmshard.read.steps import Shape, steps_from
+from lmshard.read.usage import Usage, usage_at
 
 B = TypeVar("B")
-_MADE_ON_OPENING = ("_lock", "_sequence", "_batcher", "_batches", "_batches_serve", "_position", "_last_thread")
+_MADE_ON_OPENING = (
+    "_lock",
+    "_opened",
+    "_sequence",
+    "_batcher",
+    "_batches",
+    "_batches_serve",
+    "_position",
+    "_last_thread",
+)
 _PICKLED_STATE = ""  # a key that no attribute can have
+
+
+class Effect(NamedTuple):
+    """What handing a batch out does to the loader."""
+
+    position: Position
+    left_out: LeftOut
 
 
 class BaseLoader(Generic[B]):
     """The position and its rules, shared by the numpy and torch loaders."""
+
+    # A loader that an earlier release pickled has none of these.
+    _strict = True
+    _drop_last = False
+    _left_out = LeftOut()
 
     def __init__(
         self,
@@ -39,6 +62,10 @@ class BaseLoader(Generic[B]):
         world_size: int | None = None,
         fields: Sequence[str] | None = None,
         isolate_documents: bool | None = None,
+        exclude: Exclude | None = None,
+        strict: bool = True,
+        drop_last: bool = False,
+        max_samples_per_source: int | None = None,
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size)
         self.rank, self.world_size = resolve_rank(rank, world_size)
@@ -52,25 +79,33 @@ class BaseLoader(Generic[B]):
             max_samples=max_samples,
             isolate_documents=isolate_documents,
             fields=fields,
+            max_samples_per_source=max_samples_per_source,
+            exclude=None if exclude is None else read_exclusions(exclude),
         )
+        self._strict = strict
+        self._drop_last = drop_last
         self._open()
         self._position = Position.start(self._sequence.weights)
         self._placed_by: Literal["state", "seek"] | None = None  # until the next batch
+        for doubt in self._sequence.doubts:
+            warn(doubt)
         if self.truncated_questions:
-            warnings.warn(
-                f"{self.truncated_questions} prompts are longer than seq_len={self.seq_len}, and lose their start",
-                LmshardWarning,
-                stacklevel=2,
-            )
+            warn(f"{self.truncated_questions} prompts are longer than seq_len={self.seq_len}, and lose their start")
+        if self.dropped_samples and len(self) == 0:
+            warn(f"drop_last leaves out all {self.dropped_samples:,} samples, since they do not fill one step.")
 
     def _open(self) -> None:
-        self._sequence = SampleSequence(self._options)
-        self._batcher = Batcher(self._sequence.sources, self._options.fields)
-        self._batches: Iterator[tuple[B, Position]] = iter(())
-        self._batches_serve: tuple[Position, Shape] | None = None  # what the next of `_batches` is
+        self._opened = SampleSequence(self._options)  # a state that is loaded may arrange it otherwise
+        self._serve(self._opened)
+        self._batches: Iterator[tuple[B, Effect]] = iter(())
         self._last_thread: int | None = None  # that was handed a batch
         self._lock = threading.RLock()  # held while the position moves, so that threads never get the same step
         pause_for_forks(self)
+
+    def _serve(self, sequence: SampleSequence) -> None:
+        self._sequence = sequence
+        self._batcher = Batcher(sequence.sources, self._options.fields)
+        self._batches_serve: tuple[Position, Shape] | None = None  # what the next of `_batches` is
 
     def _pause(self) -> None:
         self._lock.acquire()
@@ -78,14 +113,20 @@ class BaseLoader(Generic[B]):
     def _resume(self) -> None:
         self._lock.release()
 
-    def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[B, Position]]:
+    def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[B, Effect]]:
         raise NotImplementedError
 
-    def _arrays_from(self, position: Position, shape: Shape) -> Iterator[tuple[Batch, Position]]:
+    def _arrays_from(self, position: Position, shape: Shape) -> Iterator[tuple[Batch, Effect]]:
         batcher = self._batcher
         keep_heap_for(shape.batch_size * shape.length * len(batcher.fields))
-        steps = steps_from(self._sequence, position, self.rank, self.world_size, shape)
-        return ((batcher(picks), after) for picks, after in steps)
+        steps = steps_from(self._sequence, position, self.rank, self.world_size, shape, self._drop_last)
+
+        def arrays() -> Iterator[tuple[Batch, Effect]]:
+            for picks, after in steps:
+                batch, left_out = batcher(picks)
+                yield batch, Effect(after, left_out)
+
+        return arrays()
 
     @property
     def seq_len(self) -> int:
@@ -111,6 +152,36 @@ class BaseLoader(Generic[B]):
         """Multiple-choice prompts that lose their start at this `seq_len`."""
         return sum(source.truncated for source in self._sequence.sources)
 
+    @property
+    def excluded_tokens(self) -> int:
+        """Those that `exclude` made padding, in the batches that this loader has handed out."""
+        return self._left_out.tokens
+
+    @property
+    def excluded_documents(self) -> int:
+        """Likewise. A document counts in the batch that held its first token."""
+        return self._left_out.documents
+
+    @property
+    def dropped_samples(self) -> int:
+        """Those that `drop_last` leaves out at the end, on all ranks together, if the batch size stays as it is."""
+        rows = self._rows_left(self.seq_len)
+        return rows % (self.batch_size * self.world_size) if rows and self._drop_last else 0
+
+    def _rows_left(self, length: int) -> int | None:
+        end = self._sequence.end(self._position)
+        return None if end is None else rows_before(end, self._position.cursor, length, self.seq_len)
+
+    def _is_spent(self) -> bool:
+        rows = self._rows_left(self.seq_len)
+        return rows is not None and rows < (self.batch_size * self.world_size if self._drop_last else 1)
+
+    def usage(self, tokens: float | str | None = None) -> dict[str, Usage]:
+        """Each source's samples, tokens and epochs so far, or once the run has served so many `tokens` in all."""
+        with self._lock:
+            sample = self.position if tokens is None else token_count(tokens) // self.seq_len
+            return usage_at(self._sequence, self._position, sample)
+
     def next_batch(self, batch_size: int | None = None, seq_len: int | None = None) -> B:
         """The next step, in another shape if asked. All ranks must ask for the same. Ends with StopIteration."""
         batch_size = whole_number("batch_size", self.batch_size if batch_size is None else batch_size)
@@ -119,8 +190,12 @@ class BaseLoader(Generic[B]):
             if self._batches_serve != (self._position, shape):
                 self._batches = self._batches_from(self._position, shape)
             self._batches_serve = None  # so that a step which fails is tried again, and not taken for the end
-            batch, self._position = next(self._batches)
+            batch, (self._position, left_out) = next(self._batches)
             self._batches_serve = (self._position, shape)
+            if left_out.tokens:
+                self._left_out = LeftOut(
+                    self.excluded_tokens + left_out.tokens, self.excluded_documents + left_out.documents
+                )
             self._placed_by = None
             self._last_thread = threading.get_ident()
         return batch
@@ -131,28 +206,41 @@ class BaseLoader(Generic[B]):
     def __iter__(self) -> Iterator[B]:
         """Validation starts again, unless it has just been placed somewhere before its end."""
         with self._lock:
-            placed_within = self._placed_by is not None and self.position != self._sequence.end()
-            if self._sequence.is_validation and not placed_within:
+            if not self._sequence.is_validation:
+                self._warn_if_spent()
+            elif self._placed_by is None or self._is_spent():
                 self._warn_of_shared_pass()
                 self._position = self._position._replace(cursor=Cursor())
         return self
 
+    def _warn_if_spent(self) -> None:
+        """A state that was saved at the end, or a seek to it, is no mistake."""
+        if not self._is_spent() or self.position == 0:
+            return
+        if self._placed_by is None:
+            max_samples = self._options.max_samples
+            is_capped = max_samples is not None and self._sequence.end(self._position) == max_samples
+            remedy = "max_samples ends the whole run, whatever set_epoch says. Call seek(0) to go through it again"
+            if not is_capped:
+                remedy = "Call set_epoch(epoch) before each loop"
+            warn(f"This loader has served all of its samples, so this loop gets no batch. {remedy}.")
+        self._placed_by = None
+
     def _warn_of_shared_pass(self) -> None:
-        in_mid_pass = self.position not in (0, self._sequence.end())
+        in_mid_pass = self.position != 0 and not self._is_spent()
         if in_mid_pass and self._last_thread not in (None, threading.get_ident()):
-            warnings.warn(
+            warn(
                 f"Validation starts again, and so repeats the {self.position:,} samples that another thread has read. "
-                "To share one pass, call iter(loader) once, and next(loader) in each thread.",
-                LmshardWarning,
-                stacklevel=3,
+                "To share one pass, call iter(loader) once, and next(loader) in each thread."
             )
 
     def __len__(self) -> int:
         """The steps of a whole run, on every rank."""
-        end = self._sequence.end()
+        end = self._sequence.end(self._position._replace(epoch=0))
         if end is None:
             raise TypeError("this loader never ends; pass epochs= or max_samples= to give it a length")
-        return -(-end // (self.batch_size * self.world_size))
+        steps, rest = divmod(end, self.batch_size * self.world_size)
+        return steps + 1 if rest and not self._drop_last else steps
 
     def __bool__(self) -> bool:
         return True
@@ -160,14 +248,18 @@ class BaseLoader(Generic[B]):
     def seek(self, sample: int) -> None:
         """Go to a position of the global sequence.
 
-        A mixture that goes back before its last change of weights acts as if they had held from the start.
+        Going back before the last change of weights or data acts as if today's had held from the start.
         """
         sample = whole_number("sample", sample, 0, LAST_POSITION)
         with self._lock:
-            mixture = self._position.mixture
-            if sample < mixture.start:
-                mixture = Mixture.fresh(mixture.weights)
-            self._position = Position(Cursor(sample), mixture, self._position.epoch)
+            moved = self._position.moved_to(sample)
+            has_history = self._sequence.has_other_places and sample < self._position.mixture.start
+            if sample and (has_history or moved.growths != self._position.growths):
+                warn(
+                    f"Sample {sample:,} lies before this run's data changed, so what follows is not what was served "
+                    "then. To go back exactly, load a state from that time."
+                )
+            self._position = moved
             self._placed_by = "seek"
 
     def set_epoch(self, epoch: int) -> None:
@@ -177,14 +269,17 @@ class BaseLoader(Generic[B]):
             return
         if len(self._sequence.sources) > 1:
             raise LmshardError("A mixture has no epochs: each source runs through its own. Use seek().")
-        size = self.samples_per_epoch
         with self._lock:
-            within_it = self.position // size == epoch
-            at_its_end = self.position == (epoch + 1) * size and self._position.epoch == epoch
-            resumes_it = self._placed_by == "state" and (within_it or at_its_end)
-            if not resumes_it:
-                self._position = Position(Cursor(epoch * size), Mixture.fresh(self._sequence.weights))
-            self._position = self._position._replace(epoch=epoch)
+            if self._placed_by == "state" and lies_in_epoch(self._sequence, self._position, epoch):
+                self._position = self._position._replace(epoch=epoch)
+                return
+            before, self._position = self.position, at_epoch(self._sequence, self._position, epoch)
+            epochs = self._options.epochs or 1
+            if epochs > 1 and self.position < before:
+                warn(
+                    f"With epochs={epochs}, one loop serves all {epochs} epochs, so set_epoch({epoch}) goes back and "
+                    f"repeats {before - self.position:,} samples. In a set_epoch loop, pass epochs=1."
+                )
 
     def set_weights(self, weights: Weights) -> None:
         """Mix in other proportions from the next window on. All ranks must call this at the same step."""
@@ -198,7 +293,11 @@ class BaseLoader(Generic[B]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the same global sequence, with any number of ranks and any batch size."""
         with self._lock:
-            self._position = restore_position(self._sequence, read_state(state))
+            sequence, position, warning = resume(self._opened, read_state(state), self._strict)
+            if warning:  # first, so that a caller who makes errors of warnings keeps the loader as it was
+                warn(warning)
+            self._serve(sequence)
+            self._position = position
             self._placed_by = "state"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -212,11 +311,12 @@ class BaseLoader(Generic[B]):
             attributes["_options"] = SampleOptions.from_old_pickle(attributes.pop("_recipe"))
         vars(self).update(attributes)
         self._open()
-        self._position = restore_position(self._sequence, state)
+        sequence, self._position, _ = resume(self._opened, state, strict=True)
+        self._serve(sequence)
 
 
 class Loader(BaseLoader[Batch]):
     """Seeded, rank-disjoint batches as dicts of numpy arrays. See docs/reader.md."""
 
-    def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[Batch, Position]]:
+    def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[Batch, Effect]]:
         return self._arrays_from(position, shape)

@@ -15,6 +15,7 @@ import numpy as np
 from lmshard.format.layout import Array
 
 PHASE_END = 1 << 32  # phases and rates are fractions of this
+_HALF = PHASE_END // 2
 
 
 def are_weights(values: Sequence[float]) -> bool:
@@ -32,7 +33,7 @@ class Mixture:
 
     @classmethod
     def fresh(cls, weights: Sequence[float]) -> "Mixture":
-        return cls(tuple(weights), 0, (0,) * len(weights), (PHASE_END // 2,) * (len(weights) - 1))
+        return cls(tuple(weights), 0, (0,) * len(weights), (_HALF,) * (len(weights) - 1))
 
     def draws(self, positions: Array) -> tuple[Array, Array]:
         """For ascending positions, the source, and how many draws that source has made before."""
@@ -55,6 +56,21 @@ class Mixture:
         current = np.flatnonzero(positions >= self.start)
         deal(0, len(self.weights), current, positions[current] - self.start)
         return sources, draws
+
+    def source_at(self, position: int) -> int:
+        return int(self.draws(np.array([position]))[0][0])
+
+    def counts_at(self, position: int) -> tuple[int, ...]:
+        """Each source's draws before `position`, which is taken to be no earlier than the window before `start`."""
+        if position >= self.start:
+            return self.reweighted(self.weights, position).counts
+        return tuple(count - (source == self.before[0]) for source, count in enumerate(self.counts))
+
+    def joined(self, sources: int, position: int) -> "Mixture":
+        """The mixture that takes over at `position`, with so many more sources, of weight 0."""
+        now = self.reweighted(self.weights, position)
+        weights = now.weights + (0.0,) * sources
+        return Mixture(weights, position, now.counts + (0,) * sources, now.phases + (_HALF,) * sources, now.before)
 
     def reweighted(self, weights: Sequence[float], position: int) -> "Mixture":
         """The mixture that takes over at `position`, with every source going on where it stood."""

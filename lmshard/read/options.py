@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lmshard.errors import LmshardError
+from lmshard.options.values import Count
 from lmshard.read.dataset import Dataset
+from lmshard.read.exclusion import ExclusionList
 from lmshard.storage import PathLike
 
 Weights = Mapping[str, float] | Mapping[PathLike, float]
@@ -26,6 +28,8 @@ class SampleOptions:
     max_samples: int | None = None
     isolate_documents: bool | None = None
     fields: Sequence[str] | None = None
+    max_samples_per_source: int | None = None
+    exclude: ExclusionList | None = None
 
     def __post_init__(self) -> None:
         if self.shuffle not in (True, False, "blocks"):
@@ -33,9 +37,11 @@ class SampleOptions:
         if isinstance(self.data, Mapping):
             self._check_mixture(self.data)
         self._keep("seed", whole_number("seed", self.seed, least=None))
-        for name, least in (("seq_len", 1), ("epochs", 1), ("max_samples", 0)):
+        for name, least in (("seq_len", 1), ("epochs", 1), ("max_samples", 0), ("max_samples_per_source", 1)):
             if getattr(self, name) is not None:
                 self._keep(name, whole_number(name, getattr(self, name), least))
+        if self.max_samples_per_source is not None and self.split != "val":
+            raise LmshardError("max_samples_per_source is for split='val'. In training, the weights share out samples.")
         if self.fields is not None:
             self._keep("fields", (self.fields,) if isinstance(self.fields, str) else tuple(self.fields))
 
@@ -61,6 +67,14 @@ class SampleOptions:
         if self.split == "val":
             return False
         return "blocks" if self.shuffle == "blocks" else bool(self.shuffle)
+
+
+def token_count(given: float | str) -> int:
+    """From 300e9, 300_000_000_000 or "300B"."""
+    try:
+        return Count(0).check(given if isinstance(given, str) else int(given))
+    except (ValueError, TypeError, OverflowError):
+        raise LmshardError(f"tokens must be a count such as 300e9 or '300B', not {given!r}.") from None
 
 
 def whole_number(name: str, value: int, least: int | None = 1, most: int | None = None) -> int:

@@ -59,14 +59,18 @@ def permute_blocks(positions: Array, size: int, key: int, seq_len: int) -> Array
     return samples
 
 
+def shuffled(positions: Array, size: int, shuffle: bool | str, key: int, seq_len: int) -> Array:
+    """Where one epoch's order sends `positions`."""
+    if shuffle == "blocks":
+        return permute_blocks(positions, size, key, seq_len)
+    return permute(positions, size, key) if shuffle else positions
+
+
 def samples_at(draws: Array, size: int, shuffle: bool | str, seed: int, source: int, seq_len: int) -> Array:
     """The sample that a source of `size` samples gives on each of its `draws`, counted across epochs."""
     epochs, samples = np.divmod(draws, size)
     if shuffle:
         for epoch in np.unique(epochs).tolist():
-            mine, key = epochs == epoch, derive_key(seed, epoch, source)
-            if shuffle == "blocks":
-                samples[mine] = permute_blocks(samples[mine], size, key, seq_len)
-            else:
-                samples[mine] = permute(samples[mine], size, key)
+            mine = epochs == epoch
+            samples[mine] = shuffled(samples[mine], size, shuffle, derive_key(seed, epoch, source), seq_len)
     return np.asarray(samples)

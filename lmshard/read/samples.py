@@ -11,8 +11,9 @@ from lmshard.format.arrays import RESTORE
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Choice
 from lmshard.read.dataset import Dataset
+from lmshard.read.exclusion import Excluded
 from lmshard.read.options import SampleOptions
-from lmshard.read.split import Split
+from lmshard.read.split import Pieces, Split
 
 IGNORE = -100
 
@@ -26,6 +27,8 @@ class Rows:
     known: Array | None = None  # likewise, counting a token that is only a target
     mask: Array | None = None  # true where a token is trained on
     starts: Array | None = None  # true where a document begins
+    excluded: Array | None = None  # true on the tokens of excluded documents; None if there are none
+    excluded_documents: int = 0  # whose first token is an input
 
 
 class Samples(ABC):
@@ -34,6 +37,7 @@ class Samples(ABC):
     count: int
     can_cut = False  # whether a sample may be served as several shorter rows
     truncated = 0  # how many lose their start
+    excluded: Excluded | None = None
 
     def __init__(self, dataset: Dataset, split: Split, seq_len: int, isolate: bool) -> None:
         self.dataset = dataset
@@ -55,6 +59,20 @@ class Samples(ABC):
         if self.split.mask is not None:
             rows.mask = self.split.mask.gather(starts, length + 1)
         return rows
+
+    def _mark_excluded(self, rows: Rows, pieces: Pieces) -> None:
+        if self.excluded is None or not (hit := self.excluded.holds(pieces.entries)).any():
+            return
+        count, width = rows.tokens.shape
+        hit_rows, starts = pieces.rows[hit], pieces.starts[hit]
+        # Laid end to end, the rows are runs that are kept and excluded by turns.
+        edges = np.column_stack([starts, pieces.ends[hit]]).clip(0, width) + hit_rows[:, None] * width
+        run_lengths = np.diff(edges.ravel(), prepend=0, append=count * width)
+        rows.excluded = np.repeat(np.arange(len(run_lengths)) % 2 == 1, run_lengths).reshape(count, width)
+        begins_here = (starts >= 0) & (starts < (width - 1 if rows.inputs is None else rows.inputs[hit_rows]))
+        if self.dataset.packing:
+            begins_here &= pieces.entries["offset"][hit] == 0
+        rows.excluded_documents = int(np.count_nonzero(begins_here))
 
 
 class Windows(Samples):
@@ -82,28 +100,30 @@ class Windows(Samples):
 
     def extents(self, samples: Array, offsets: Array | int, length: int) -> tuple[Array, Array]:
         starts = samples * self.seq_len + offsets
-        return starts, np.clip(self.split.real_tokens, starts, starts + length)
+        return starts, np.clip(self.split.real_ends(starts), starts, starts + length)
 
     def rows(self, samples: Array, offsets: Array | int, length: int, boundaries: bool) -> Rows:
         wanted = samples * self.seq_len + offsets
         starts = wanted.tolist()
-        if max(starts) + length < self.split.real_tokens:
+        if max(starts) + length < self.split.first_real_end or (self.split.real_ends(wanted) > wanted + length).all():
             rows = self._read(starts, length)
-        else:  # some row runs past the end
+        else:  # some row runs past the end, or into padding
             starts = np.minimum(wanted, len(self.split.tokens) - 1).tolist()
             rows = self._read(starts, length)
-            rows.known = np.clip(self.split.real_tokens - wanted, 0, length + 1)
+            rows.known = np.clip(self.split.real_ends(wanted) - wanted, 0, length + 1)
             rows.inputs = np.minimum(rows.known, length)
-        if boundaries:
-            rows.starts = self._document_starts(starts, length + 1)
+        if boundaries or self.excluded:
+            pieces = self.split.pieces(starts, length + 1)
+            self._mark_excluded(rows, pieces)
+            if boundaries:
+                rows.starts = self._document_starts(pieces, rows.tokens.shape)
         return rows
 
-    def _document_starts(self, starts: list[int], width: int) -> Array:
-        pieces = self.split.pieces(starts, width)
+    def _document_starts(self, pieces: Pieces, shape: tuple[int, ...]) -> Array:
         begins_here = pieces.starts >= 0
         if self._packed:  # a piece that `concat` cut from the row before continues its document
             begins_here &= pieces.entries["offset"] == 0
-        found = np.zeros((len(starts), width), bool)
+        found = np.zeros(shape, bool)
         found[pieces.rows[begins_here], pieces.starts[begins_here]] = True
         return found
 
@@ -116,21 +136,18 @@ class PackedRows(Samples):
         self.count = len(split.tokens) // seq_len
 
     def extents(self, samples: Array, offsets: Array | int, length: int) -> tuple[Array, Array]:
-        _, filled = self._pieces(samples, length)
-        return samples * length, samples * length + filled
+        starts = samples * length
+        return starts, starts + self.split.pieces(starts.tolist(), length, padded=True).row_ends
 
     def rows(self, samples: Array, offsets: Array | int, length: int, boundaries: bool) -> Rows:
-        rows = self._read((samples * length).tolist(), length)
-        rows.starts, filled = self._pieces(samples, length)
-        rows.inputs = rows.known = filled
+        starts = (samples * length).tolist()
+        rows = self._read(starts, length)
+        pieces = self.split.pieces(starts, length, padded=True)
+        rows.starts = np.zeros(rows.tokens.shape, bool)
+        rows.starts[pieces.rows, pieces.starts] = True
+        rows.inputs = rows.known = pieces.row_ends
+        self._mark_excluded(rows, pieces)
         return rows
-
-    def _pieces(self, samples: Array, length: int) -> tuple[Array, Array]:
-        """Where each row's pieces begin, and how many tokens they fill."""
-        pieces = self.split.pieces((samples * length).tolist(), length, padded=True)
-        starts = np.zeros((len(samples), length + 1), bool)
-        starts[pieces.rows, pieces.starts] = True
-        return starts, pieces.row_ends
 
 
 class Questions(Samples):
@@ -172,12 +189,17 @@ class Questions(Samples):
         rows.inputs = stops - starts
         rows.known = stops - starts + 1
         rows.starts = np.zeros(rows.tokens.shape, bool)
+        if self.excluded and (hit := self.excluded.holds(self._entries[samples])).any():
+            rows.excluded = np.repeat(hit[:, None], length + 1, axis=1)
+            rows.excluded_documents = int(np.count_nonzero(hit))
         return rows
 
     def answers(self, samples: Array) -> dict[str, Array]:
-        """The multiple-choice fields. A sample of -1 is filling."""
-        real = samples >= 0
+        """The multiple-choice fields. A sample of -1 is filling, and an excluded question is served like it."""
         entries = self._entries[samples]
+        real = samples >= 0
+        if self.excluded:
+            real &= ~self.excluded.holds(entries)
         starts, stops = self.extents(samples, 0, self.seq_len)
         answers = self.split.tokens.gather(stops.tolist(), 1)[:, 0].astype(np.int64)
         letters = np.array(self._choice["letter_ids"], np.int64)
@@ -191,7 +213,13 @@ class Questions(Samples):
         }
 
 
-def open_samples(dataset: Dataset, options: SampleOptions, seq_len: int) -> Samples:
+def open_samples(dataset: Dataset, options: SampleOptions, seq_len: int, excluded: Excluded | None) -> Samples:
+    samples = _of_their_kind(dataset, options, seq_len)
+    samples.excluded = excluded
+    return samples
+
+
+def _of_their_kind(dataset: Dataset, options: SampleOptions, seq_len: int) -> Samples:
     split = dataset.open_split(options.split, scattered=options.order is True)
     if not split.shards:
         remedy = "Tokenize with --val-tokens or --val-input" if split.name == "val" else "Pass split='val'"

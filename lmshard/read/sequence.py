@@ -1,18 +1,46 @@
 """The one global sequence of samples that every rank takes its share of."""
 
+import copy
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format.added_tokens import DIFFERENT_RULES, matching_rules
 from lmshard.format.layout import TOKENIZER, Array
+from lmshard.read.cursor import Position
 from lmshard.read.dataset import Dataset, changed_since_opened
-from lmshard.read.mixture import Mixture, are_weights
+from lmshard.read.exclusion import Excluded, match_exclusions
+from lmshard.read.mixture import are_weights
 from lmshard.read.options import SampleOptions, Weights, whole_number
-from lmshard.read.order import samples_at
-from lmshard.read.samples import open_samples
+from lmshard.read.samples import Samples, open_samples
+
+
+class Place(NamedTuple):
+    """A source as a run knows it. Its number in the run's list of places keys its shuffle, and never changes.
+
+    A run's first sources are listed in the order of their contents, so that neither paths nor their order matter. One
+    that joins goes last, and one that leaves keeps its place.
+    """
+
+    fingerprint: str
+    origin: str  # its fingerprint before anything was appended
+    path: str
+    exclusions: str  # a digest of its excluded documents; empty if there are none
+    source: int | None  # as the caller numbered them; None if it has left
+
+    @classmethod
+    def of(cls, samples: Samples, source: int) -> "Place":
+        dataset = samples.dataset
+        exclusions = samples.excluded.digest if samples.excluded else ""
+        return cls(dataset.fingerprint, dataset.fingerprints[0], str(dataset.location), exclusions, source)
+
+    @property
+    def has_left(self) -> bool:
+        return self.source is None
 
 
 class SampleSequence:
@@ -25,34 +53,86 @@ class SampleSequence:
         _require_one_tokenizer(datasets)
         self.options = options
         self.seq_len = options.seq_len or _own_length(datasets)
-        self.sources = [open_samples(dataset, options, self.seq_len) for dataset in datasets]
-        self.size = sum(source.count for source in self.sources)
-        self.fingerprints = [dataset.fingerprint for dataset in datasets]
-        self._names = [str(path) for path in paths]
-        # The mixture sees sources in the order of their contents, so that neither paths nor their order matter.
-        self.canonical = sorted(range(len(datasets)), key=self.fingerprints.__getitem__)
-        self.weights = self.checked_weights(data) if isinstance(data, Mapping) else (1.0,)
+        self.names = [str(path.location if isinstance(path, Dataset) else path) for path in paths]
+        self.doubts: list[str] = []  # for the caller to warn of
+        excluded: Sequence[Excluded | None] = [None] * len(datasets)
+        if options.exclude is not None:
+            excluded = match_exclusions(options.exclude, datasets, self.doubts.append)
+        sources = [open_samples(dataset, options, self.seq_len, its) for dataset, its in zip(datasets, excluded)]
+        self.canonical = sorted(range(len(datasets)), key=lambda number: datasets[number].fingerprint)
+        self._arrange(sources, [Place.of(sources[number], number) for number in self.canonical])
+        self._note_unscored_sources()
+
+    def _arrange(self, sources: list[Samples], places: list[Place]) -> None:
+        self.sources = sources
+        self.places = places
+        most = self.options.max_samples_per_source
+        self.sizes = [source.count if most is None else min(source.count, most) for source in sources]
+        self.edges = list(itertools.accumulate(self.sizes, initial=0))  # of the sources, in validation
+        self.size = self.edges[-1]
+        self._source_in = np.array([-1 if place.source is None else place.source for place in places])
+        if isinstance(self.options.data, Mapping):
+            self.weights = self.checked_weights(self.options.data)
+        else:
+            self.weights = tuple(0.0 if place.has_left else 1.0 for place in places)
+
+    def arranged(self, sources: list[Samples], places: list[Place]) -> "SampleSequence":
+        """The sequence of a run that has a history."""
+        sequence = copy.copy(self)
+        sequence._arrange(sources, places)
+        return sequence
+
+    def as_it_was(self, source: int, fingerprint: str) -> Samples:
+        """A source's samples before an append."""
+        now = self.sources[source]
+        return open_samples(now.dataset.as_it_was(fingerprint), self.options, self.seq_len, now.excluded)
+
+    def with_contents(self, fingerprints: list[str]) -> "SampleSequence":
+        """The fresh sequence that the same options gave when the sources had these fingerprints."""
+        sources = list(self.sources)
+        for number, fingerprint in enumerate(fingerprints):
+            if fingerprint not in sources[number].dataset.fingerprints:
+                raise changed_since_opened(self.names[number])
+            if fingerprint != sources[number].dataset.fingerprint:
+                sources[number] = self.as_it_was(number, fingerprint)
+        canonical = sorted(range(len(sources)), key=fingerprints.__getitem__)
+        return self.arranged(sources, [Place.of(sources[number], number) for number in canonical])
+
+    def _note_unscored_sources(self) -> None:
+        most = self.options.max_samples
+        if not self.is_validation or len(self.sources) == 1 or most is None or most >= self.size:
+            return
+        reached = [min(max(0, most - start), size) for start, size in zip(self.edges, self.sizes)]
+        shares = ", ".join(f"{count:,} of {name}" for count, name in zip(reached, self.names))
+        self.doubts.append(
+            f"A mixture's validation runs its sources in turn, so max_samples={most} scores {shares}. To cap each "
+            "source, pass max_samples_per_source in its place."
+        )
 
     @property
     def is_validation(self) -> bool:
         return self.options.split == "val"
 
-    def require_contents(self, fingerprints: list[str]) -> None:
-        """Those of an earlier sequence with the same options."""
-        for name, before, now in zip(self._names, fingerprints, self.fingerprints, strict=True):
-            if before != now:
-                raise changed_since_opened(name)
+    @property
+    def has_other_places(self) -> bool:
+        """Than a fresh run on the same sources would have."""
+        return [place.source for place in self.places] != self.canonical
+
+    def place_of(self, source: int) -> int:
+        return int(np.flatnonzero(self._source_in == source)[0])
 
     def checked_weights(self, weights: Weights) -> tuple[float, ...]:
-        """The weights in canonical order."""
+        """A weight for each place."""
         named = {str(path): weight for path, weight in weights.items()}
-        if not isinstance(self.options.data, Mapping) or sorted(named) != sorted(self._names):
+        data = self.options.data
+        keys = [str(path) for path in data] if isinstance(data, Mapping) else None
+        if keys is None or sorted(named) != sorted(keys):
             raise LmshardError(
-                f"Weights are given for {sorted(named)}, and the loader reads {sorted(self._names)}. "
+                f"Weights are given for {sorted(named)}, and the loader reads {sorted(self.names)}. "
                 "Give a weight for each source of a mixture; 0 pauses one."
             )
         try:
-            values = tuple(float(named[self._names[number]]) for number in self.canonical)
+            values = tuple(0.0 if place.source is None else float(named[keys[place.source]]) for place in self.places)
         except (TypeError, ValueError, OverflowError):
             values = ()
         if not are_weights(values):
@@ -70,29 +150,39 @@ class SampleSequence:
             raise LmshardError(f"Packed rows and questions are never cut. Keep seq_len at {self.seq_len}.")
         return length
 
-    def end(self, epoch: int = 0) -> int | None:
-        """The position at which the sequence stops, if it does. An epoch that `set_epoch` named is served whole."""
+    def end(self, position: Position) -> int | None:
+        """Where the sequence stops, if it does. An epoch that `set_epoch` named is served whole."""
         ends = []
         if self.is_validation:
             ends.append(self.size)
         elif self.options.epochs is not None:
-            ends.append(max(self.options.epochs, epoch + 1) * self.size)
+            ends.append(self.epoch_start(max(self.options.epochs, position.epoch + 1), position))
         if self.options.max_samples is not None:
             ends.append(self.options.max_samples)
         return min(ends, default=None)
 
-    def at(self, positions: Array, mixture: Mixture) -> tuple[Array, Array]:
+    def epoch_start(self, epoch: int, position: Position) -> int:
+        """For a single source. An epoch before the one in which it last grew counts as having had today's size."""
+        place, mixture = self.place_of(0), position.mixture
+        growth = position.growths[place]
+        if epoch < growth.epoch:
+            return min(epoch * self.size, self.epoch_start(growth.epoch, position))
+        drawn_from_others = mixture.start - mixture.counts[place]  # before they left
+        return drawn_from_others + growth.start_of(epoch, self.size)
+
+    def at(self, positions: Array, position: Position) -> tuple[Array, Array]:
         """The source, numbered as the caller gave them, and the sample at each of the ascending `positions`."""
         if self.is_validation:
-            edges = np.cumsum([0, *(source.count for source in self.sources)])
+            edges = np.array(self.edges)
             sources = edges.searchsorted(positions, "right") - 1
             return sources, positions - edges[sources]
-        places, samples = mixture.draws(positions)
+        places, samples = position.mixture.draws(positions)
+        order, seed = self.options.order, self.options.seed
         for place in np.unique(places).tolist():
             mine = places == place
-            size = self.sources[self.canonical[place]].count
-            samples[mine] = samples_at(samples[mine], size, self.options.order, self.options.seed, place, self.seq_len)
-        return np.array(self.canonical)[places], samples
+            size = self.sizes[self._source_in[place]]
+            samples[mine] = position.growths[place].samples_at(samples[mine], size, order, seed, place, self.seq_len)
+        return self._source_in[places], samples
 
 
 def _own_length(datasets: list[Dataset]) -> int:

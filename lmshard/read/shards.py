@@ -49,6 +49,10 @@ class ShardSet(ABC):
         """A bool for each token, true where it is trained on."""
         raise NotImplementedError
 
+    def before_append(self, number: int) -> "ShardSet":
+        """The shards that `manifest["earlier"][number]` stands for."""
+        raise NotImplementedError
+
     def read_file(self, name: str) -> bytes:
         """Another of the dataset's files, such as its tokenizer."""
         return (self.root / name).read()

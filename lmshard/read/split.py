@@ -30,7 +30,6 @@ class Split:
         sizes = [shard.tokens for shard in shards]
         self.name = name
         self.shards = shards
-        self.real_tokens = sum(shard.tokens - shard.padding for shard in shards)
         self.tokens = Stream(
             lambda at: shard_set.tokens(shards[at], scattered),
             sizes,
@@ -38,6 +37,13 @@ class Split:
             scattered,
             before_slice=shard_set.require_unchanged,
         )
+        # Where rows are cut from the stream, padding ends a stretch of it: the split, or what one append added.
+        ends = [
+            (end, shard) for end, shard in zip(self.tokens.edges[1:], shards) if shard.padding or shard is shards[-1]
+        ]
+        self._stretch_ends = np.array([end for end, _ in ends], np.int64)
+        self._real_ends = np.array([end - shard.padding for end, shard in ends], np.int64)
+        self.first_real_end = int(self._real_ends[0]) if shards else 0
         self.mask: Stream | None = None
         if shard_set.has_masks:
             self.mask = Stream(lambda at: shard_set.mask(shards[at], scattered), sizes, np.dtype(bool), scattered)
@@ -58,6 +64,10 @@ class Split:
                 "Read plain windows from it, or build the dataset with `lmshard tokenize`."
             )
         return self._index
+
+    def real_ends(self, starts: Array) -> Array:
+        """Where the real tokens that follow each start end."""
+        return np.asarray(self._real_ends.take(self._stretch_ends.searchsorted(starts, "right"), mode="clip"))
 
     def entries(self, first: int, last: int) -> Array:
         """The index entries of documents [first, last), with `start` and `end` counted from the split's start."""
@@ -80,8 +90,11 @@ class Split:
         """
         found: list[Any] = []
         rows, shifts = [], []
-        for row, start in enumerate(starts):
-            for number, low, high in self.tokens.spans(start, start + width):
+        firsts = np.array(starts)
+        stretch_ends = self._stretch_ends.take(self._stretch_ends.searchsorted(firsts, "right"), mode="clip")
+        stops = np.minimum(firsts + width, stretch_ends).tolist()
+        for row, (start, stop) in enumerate(zip(starts, stops)):
+            for number, low, high in self.tokens.spans(start, stop):
                 index = self.index.file(number)
                 found.append(index[index["end"].searchsorted(low, "right") : index["start"].searchsorted(high)])
                 rows.append(row)
@@ -97,7 +110,7 @@ class Split:
         if padded:
             sound = (row_ends > 0) & (row_ends <= width)
         else:
-            sound = row_ends >= np.minimum(width, self.real_tokens - np.array(starts))
+            sound = row_ends >= np.minimum(width, self.real_ends(firsts) - firsts)
         sound[piece_rows[~_tile_their_rows(pieces, may_begin_before=not padded)]] = False
         if not sound.all():
             raise self.damaged_index(bisect_right(self.tokens.edges, starts[sound.argmin()]) - 1)

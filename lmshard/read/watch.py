@@ -14,16 +14,33 @@ _LOOK_SECONDS = 0.001  # so that a loop that does nothing but read is not slowed
 Vouch = Callable[[Location, Array], bool]  # whether some bytes are provably those that the file had at the start
 
 
+class Sentinel:
+    """A file that is replaced whenever the dataset is made again, or appended to."""
+
+    def __init__(self, file: Location, was_appended_to: Callable[[], bool]) -> None:
+        self._file = file
+        self._was_appended_to = was_appended_to
+        self._info = file.info()
+
+    def shows_other_data(self) -> bool:
+        info = self._file.info()
+        if info is None:
+            return True
+        if self._info is None or info.version != self._info.version:
+            if not self._was_appended_to():
+                return True
+            self._info = info
+        return False
+
+
 class Watch:
     """Serves the bytes that a dataset had when it was opened, or raises."""
 
-    def __init__(self, root: Location, vouch: Vouch, sentinel: Location | None = None) -> None:
-        """`sentinel` is a file that changes whenever the dataset is made again."""
+    def __init__(self, root: Location, vouch: Vouch, sentinel: Sentinel | None = None) -> None:
         self._root = root
         self._vouch = vouch
         self._opened = time.time()
         self._sentinel = sentinel
-        self._sentinel_info = sentinel.info() if sentinel else None
         self._trusted: dict[str, FileInfo] = {}
         self._mapped: deque[Location] = deque()  # in the order in which they will be looked at again
         self._ever_mapped: set[str] = set()
@@ -79,7 +96,4 @@ class Watch:
         return info.modified < self._opened and not self._made_again()
 
     def _made_again(self) -> bool:
-        if self._sentinel is None or self._sentinel_info is None:
-            return False
-        info = self._sentinel.info()
-        return info is None or info.version != self._sentinel_info.version
+        return self._sentinel is not None and self._sentinel.shows_other_data()

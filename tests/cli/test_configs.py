@@ -1,7 +1,10 @@
 """Each shipped config from end to end, and what the manual's recipe for it promises."""
 
 import gzip
+import json
 import re
+import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,6 +49,22 @@ def recipe(name, **given):
     (section,) = (part for part in sections if f"--config configs/{name}.yaml" in part)
     (code,) = re.findall(r"```python\n(.*?)```", section, re.DOTALL)
     exec(code, names := {"lmshard": lmshard, **given})
+    return names
+
+
+def follow(title):
+    """Run a recipe's commands and Python blocks in turn, and return its variables."""
+    (section,) = (part for part in (ROOT / "docs/recipes.md").read_text().split("\n## ") if part.startswith(title))
+    names = {"lmshard": lmshard}
+    for language, code in re.findall(r"```(sh|python)\n(.*?)```", section, re.DOTALL):
+        if language == "python":
+            exec(code, names)
+            continue
+        for line in code.splitlines():
+            command, _, target = line.partition(" > ")
+            printed = run(*shlex.split(command, comments=True)[1:]).stdout
+            if target:
+                Path(target).write_text(printed)
     return names
 
 
@@ -179,12 +198,30 @@ def test_ultrachat_sft(tmp_path):
             length, trained = attended.sum(), labels != IGNORED
             assert attended[:length].all()
             assert not trained[length:].any()
-            if length:  # else it fills up the last step
-                seen.append(number := expected.index(tokens[:length].tolist()))
-                answers = [turn["content"] + "<|im_end|>" for turn in chats[number] if turn["role"] == "assistant"]
-                assert (labels[trained] == tokens[trained]).all()
-                assert reference.decode(labels[trained].tolist()) == "".join(answers)
-    assert sorted(number + 1 for number in seen) == rows(data)
+            seen.append(number := expected.index(tokens[:length].tolist()))
+            answers = [turn["content"] + "<|im_end|>" for turn in chats[number] if turn["role"] == "assistant"]
+            assert (labels[trained] == tokens[trained]).all()
+            assert reference.decode(labels[trained].tolist()) == "".join(answers)
+    assert len(set(seen)) == len(seen) == len(rows(data)) // 8 * 8
+    assert {number + 1 for number in seen} <= set(rows(data))
+
+
+def test_a_loss_spike_and_an_anneal(tmp_path, texts):
+    for number, folder in enumerate(["crawl", "repos", "new-crawl", "proofs"]):
+        write_jsonl(tmp_path / folder / "a.jsonl", texts[number::4])
+    with pytest.warns(lmshard.LmshardWarning) as caught:
+        names = follow("A loss spike and an anneal")
+    assert "math joins" in str(caught[-1].message)
+
+    unbroken = lmshard.Loader({"web": 0.8, "code": 0.2}, seq_len=256, batch_size=4)
+    with pytest.warns(lmshard.LmshardWarning, match="served as it was"):
+        unbroken.load_state_dict(json.loads((tmp_path / "state-10.json").read_text()))
+    before = [next(unbroken) for _ in range(30)]
+    assert (names["again"][2]["targets"][0, :-1] == IGNORED).all()
+    for batch, expected in zip(names["again"], before[10:], strict=True):
+        assert ((batch["targets"] == expected["targets"]) | (batch["targets"] == IGNORED)).all()
+    windows = [tuple(row) for batch in before + names["anneal"] for row in batch["input_ids"].tolist()]
+    assert len(set(windows)) == len(windows)
 
 
 def test_mmlu(tmp_path):

@@ -1,13 +1,14 @@
 import json
 import pickle
 import random
+import warnings
 
 import numpy as np
 import pytest
 
 import lmshard
-from lmshard import LmshardError, Loader
-from tests.support import counting, pack
+from lmshard import LmshardError, LmshardWarning, Loader
+from tests.support import counting, pack, run, run_json
 
 WITH_IDS = ("input_ids", "targets", "sample_ids", "source_ids")
 
@@ -160,8 +161,8 @@ def test_a_state_knows_its_data_but_not_its_path(tmp_path, data):
     Loader(counting(tmp_path / "copy", 103 * 16 + 9), 16).load_state_dict(state)
     with pytest.raises(LmshardError, match="another dataset"):
         Loader(counting(tmp_path / "other", 103 * 16 + 9, base=1), 16).load_state_dict(state)
-    with pytest.raises(LmshardError, match="version 2"):
-        Loader(data, 16).load_state_dict(state | {"version": 2})
+    with pytest.raises(LmshardError, match="version 99"):
+        Loader(data, 16).load_state_dict(state | {"version": 99})
 
 
 def test_each_source_of_a_mixture_runs_through_its_own_epochs(mixture):
@@ -250,3 +251,84 @@ def test_a_pickled_loader_is_small_and_goes_on(dataset):
         pickled = pickle.dumps(loader)
         assert len(pickled) < 2000
         assert (next(pickle.loads(pickled))["input_ids"] == next(loader)["input_ids"]).all()
+
+
+def test_a_spent_loader_says_so(data):
+    loader = Loader(data, 16, 25, epochs=1)
+    assert len(list(loader)) == 5
+    state = loader.state_dict()
+    with pytest.warns(LmshardWarning, match="set_epoch") as caught:
+        assert list(loader) == []
+    assert caught[0].filename == __file__
+    capped = Loader(data, 16, max_samples=3)
+    list(capped)
+    capped.set_epoch(1)
+    with pytest.warns(LmshardWarning, match="max_samples ends the whole run"):
+        assert list(capped) == []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loader.load_state_dict(state)
+        for epoch, steps in enumerate([0, 5, 5]):
+            loader.set_epoch(epoch)
+            assert len(list(loader)) == steps
+
+
+def test_a_set_epoch_loop_over_several_epochs_is_warned_of(data):
+    loader = Loader(data, 16, 103, epochs=2)
+    loader.set_epoch(0)
+    assert len(list(loader)) == 2
+    with pytest.warns(LmshardWarning, match="repeats 103 samples.*epochs=1"):
+        loader.set_epoch(1)
+
+
+@pytest.mark.parametrize(("world_size", "batch_size"), [(1, 103), (4, 3), (7, 1), (2, 51)])
+def test_drop_last(data, world_size, batch_size):
+    steps, dropped = divmod(103, world_size * batch_size)
+    loaders = ranks(data, world_size, batch_size, epochs=1, drop_last=True)
+    for epoch in range(2):
+        for loader, filled in zip(loaders, ranks(data, world_size, batch_size, epochs=1)):
+            for each in (loader, filled):
+                each.set_epoch(epoch)
+            served, expected = ([batch["sample_ids"].tolist() for batch in each] for each in (loader, filled))
+            assert (served, len(loader), loader.dropped_samples) == (expected[:steps], steps, dropped)
+    with pytest.warns(LmshardWarning, match="leaves out all 103 samples"):
+        assert list(Loader(data, 16, 104, epochs=1, drop_last=True)) == []
+
+
+def test_drop_last_in_validation_and_with_short_rows(data):
+    loader = Loader(data, 16, 3, split="val", drop_last=True)
+    assert [len(list(loader)) for _ in range(2)] == [1, 1]
+    loader = Loader(data, 16, max_samples=5, drop_last=True, fields=WITH_IDS)
+    assert all(loader.next_batch(7, 5)["sample_ids"].min() >= 0 for _ in range(2))
+    with pytest.raises(StopIteration):
+        loader.next_batch(7, 5)
+
+
+def test_a_cap_on_each_source_of_validation(mixture):
+    with pytest.warns(LmshardWarning, match="scores 3 of .*a, 0 of .*b, 0 of .*c.*max_samples_per_source"):
+        Loader(mixture, 16, split="val", max_samples=3)
+    (batch,) = ranks(mixture, 1, 7, split="val", max_samples_per_source=2)[0]
+    assert (batch["source_ids"].tolist(), batch["sample_ids"].tolist()) == ([0, 0, 1, 1, 2, 2, -1], [0, 1] * 3 + [-1])
+    with pytest.raises(LmshardError, match="is for split='val'"):
+        Loader(mixture, 16, max_samples_per_source=2)
+
+
+def test_usage_is_what_was_and_will_be_served(mixture):
+    (loader,) = ranks(mixture, 1, 1)
+    counts = np.bincount(loader.next_batch(50)["source_ids"])
+    assert [used["samples"] for used in loader.usage().values()] == counts.tolist()
+    loader.set_weights(dict(zip(mixture, [1, 5, 0])))
+    predicted = loader.usage(tokens=16e3)
+    counts += np.bincount(loader.next_batch(950)["source_ids"], minlength=3)
+    expected = [{"samples": n, "tokens": 16 * n, "epochs": n / size} for n, size in zip(counts, [103, 11, 40])]
+    assert predicted == loader.usage() == loader.usage("16k") == dict(zip(mixture, expected))
+    with pytest.raises(LmshardError, match="tokens must be a count"):
+        loader.usage(float("nan"))
+
+
+def test_inspect_prints_the_same_usage(mixture):
+    command = ("inspect", *mixture, "--weights", "0.7,0.2,0.1", "--seq-len", 16, "--tokens", "1M")
+    assert run_json(*command)["usage"] == Loader(mixture, 16).usage(1e6)
+    assert "1,136.36" in run(*command).stdout  # the epochs of 11 windows
+    assert "3 datasets and 2 weights" in run(*command, "--weights", "1,2", code=1).stderr
+    assert "--tokens" in run("inspect", *mixture, code=2).stderr

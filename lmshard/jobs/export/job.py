@@ -1,8 +1,13 @@
 """The export job."""
 
+from typing import NamedTuple
+
 from lmshard.errors import LmshardError
 from lmshard.format import layout
+from lmshard.format.writing import check_index
+from lmshard.jobs.excluding import excluded_from
 from lmshard.jobs.export.folder import exporting_to
+from lmshard.jobs.export.kept import kept_of
 from lmshard.jobs.export.writers import WRITERS, SplitExport
 from lmshard.observer import Observer
 from lmshard.options.commands import ExportOptions
@@ -10,21 +15,38 @@ from lmshard.read.dataset import Dataset
 from lmshard.storage import locate
 
 
-def export(options: ExportOptions, observer: Observer) -> list[str]:
-    """The names of the files written."""
+class Exported(NamedTuple):
+    files: list[str]  # their names
+    excluded_documents: int
+    excluded_tokens: int
+
+
+def export(options: ExportOptions, observer: Observer) -> Exported:
     dataset = Dataset(options.dataset)
     _require_fit(dataset, options.format)
-    splits = [dataset.split(name) for name in dataset.splits]
-    shards = sum(len(split.shards) for split in splits)
-    tokens = sum(len(split.tokens) for split in splits)
+    excluded = excluded_from(dataset, options.exclude, observer)
+    if excluded and dataset.manifest:  # a shard that seems to be excluded whole is never checked again
+        check_index(dataset.location, dataset.manifest)
+    kept = {name: kept_of(dataset.split(name), excluded) for name in dataset.splits}
+    shards = [shard for of_split in kept.values() for shard in of_split.shards]
+    if not shards:
+        raise LmshardError(f"--exclude leaves nothing of {dataset.location}. Check the list.")
     target = locate(options.out).resolved()
     for folder in (layout.SHARDS, layout.INDEX, layout.MASKS):
         if f"{target}/".startswith(f"{dataset.location.resolved() / folder}/"):
             raise LmshardError(f"{target} lies among the dataset's own files. Choose another -o.")
-    with exporting_to(target, options.overwrite) as files, observer.stage("export", shards, tokens) as add_tokens:
-        for split in splits:
-            WRITERS[options.format](SplitExport(dataset, split, files, add_tokens))
-    return sorted(files.checksums)
+    tokens = sum(shard.tokens for shard in shards)
+    with exporting_to(target, options.overwrite) as files, observer.stage("export", len(shards), tokens) as add_tokens:
+        for name, of_split in kept.items():
+            if of_split.shards:
+                WRITERS[options.format](SplitExport(dataset, dataset.split(name), of_split.shards, files, add_tokens))
+            else:
+                observer.warn(f"Every document of the {name} split is excluded, so the export has none.")
+    return Exported(
+        sorted(files.checksums),
+        sum(of_split.excluded_documents for of_split in kept.values()),
+        sum(of_split.excluded_tokens for of_split in kept.values()),
+    )
 
 
 def _require_fit(dataset: Dataset, form: str) -> None:

@@ -12,7 +12,8 @@ from numpy.lib.recfunctions import repack_fields
 
 from lmshard.format import layout
 from lmshard.jobs.commit import Written, write_shard
-from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, laid_end_to_end, total_tokens
+from lmshard.jobs.copying import laid_end_to_end
+from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, total_tokens
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report, SharedInput
 from lmshard.runner.workspace import PARTS

@@ -15,7 +15,8 @@ from lmshard.encode.kinds import load_encoder
 from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Choice
-from lmshard.jobs.tokenize.parts import FileEvent, PartStore, count_records, finish_part, laid_end_to_end
+from lmshard.jobs.copying import laid_end_to_end
+from lmshard.jobs.tokenize.parts import FileEvent, PartStore, count_records, finish_part
 from lmshard.runner.task import Report
 from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit

@@ -16,7 +16,7 @@ from lmshard.encode.documents import HASH_END
 from lmshard.format import layout
 from lmshard.format.events import Event
 from lmshard.format.layout import Array, KindName
-from lmshard.jobs.copying import copy_ranges
+from lmshard.jobs.copying import copy_ranges, laid_end_to_end
 from lmshard.runner.workspace import PARTS
 from lmshard.storage import Location, locate
 
@@ -135,15 +135,6 @@ def count_records(entries: Array) -> int:
         return 0
     files, rows = entries["file"], entries["row"]
     return 1 + int(np.count_nonzero((rows[1:] != rows[:-1]) | (files[1:] != files[:-1])))
-
-
-def laid_end_to_end(entries: Array) -> Array:
-    """Index entries for documents that are copied, in this order, to a new file."""
-    moved = entries.copy()
-    lengths = entries["end"] - entries["start"]
-    moved["end"] = np.cumsum(lengths)
-    moved["start"] = moved["end"] - lengths
-    return moved
 
 
 class Gathered(NamedTuple):

@@ -1,0 +1,182 @@
+"""Excluded documents become padding, and nothing else moves."""
+
+import json
+import pickle
+import random
+
+import numpy as np
+import pytest
+
+from lmshard import LmshardError, LmshardWarning, Loader
+from tests.support import counting, pack, run, run_json, write, write_jsonl
+
+FIELDS = ("input_ids", "targets", "labels", "attention_mask", "position_ids", "segment_ids", "cu_seqlens")
+FIELDS += ("sample_ids", "source_ids")
+
+pytestmark = pytest.mark.filterwarnings("error::lmshard.LmshardWarning")
+
+
+def some_of(data, share, seed=0):
+    documents = [document for split in data.splits for document in data.documents(split)]
+    names = sorted({(document.source, document.row) for document in documents})
+    return [
+        {"source": source, "row": row} for source, row in random.Random(seed).sample(names, int(share * len(names)))
+    ]
+
+
+def excluded_places(data, listed, split):
+    """A flag for each token of the split, from the files alone."""
+    names = {(item["source"], item["row"]) for item in listed}
+    flags = []
+    for shard in data.manifest["shards"]:
+        if (shard["number"] == 0) == (split == "val"):
+            flags.append(np.zeros(shard["tokens"], bool))
+            for entry in np.load(data.path / f"index/index_i_{shard['number']:06}.npy"):
+                flags[-1][entry["start"] : entry["end"]] = (data.sources[entry["file"]], entry["row"]) in names
+    return np.concatenate([*flags, np.zeros(100, bool)])
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize("strategy", [None, "best-fit", "concat", "pad"])
+def test_only_the_listed_documents_change(dataset, chat_dataset, tmp_path, strategy, split):
+    sources = [dataset, chat_dataset]
+    if strategy:
+        options = ("--seq-len", 64, "--strategy", strategy, "--overlong", "split")
+        sources = [pack(data, tmp_path / str(n), *options) for n, data in enumerate(sources)]
+    first, second = some_of(sources[0], 0.3), some_of(sources[1], 0.5)
+    flags = [excluded_places(data, first + second, split) for data in sources]
+    for data, listed in ((sources[0], first), (dict.fromkeys(sources, 1), first + second)):
+        options = {"split": split, "fields": FIELDS, "max_samples": None if split == "val" else 700}
+        plain, loader = Loader(data, 64, 9, **options), Loader(data, 64, 9, exclude=listed, **options)
+        tokens = 0
+        for expected, batch in zip(plain, loader, strict=True):
+            picks = zip(expected["source_ids"], expected["sample_ids"])
+            hit = np.array([flags[s][n * 64 : n * 64 + 65] if n >= 0 else [False] * 65 for s, n in picks])
+            tokens += hit[:, :-1].sum()
+            expected["input_ids"][hit[:, :-1]] = sources[0].pad_id
+            expected["labels"][hit[:, :-1]] = expected["targets"][hit[:, 1:]] = -100
+            expected["attention_mask"][hit[:, :-1]] = expected["segment_ids"][hit[:, :-1]] = 0
+            assert all(np.array_equal(batch[field], expected[field]) for field in FIELDS)
+        assert loader.excluded_tokens == tokens
+        assert tokens or split == "val"
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_epoch_counts_each_document_once(dataset, tmp_path, packed):
+    data = pack(dataset, tmp_path / "packed", "--seq-len", 32) if packed else dataset
+    documents = dataset.documents()[:-5:3]
+    listed = [{"source": document.source, "row": document.row} for document in documents]
+    ranks = [Loader(data, 32, 50, epochs=1, rank=rank, world_size=2, exclude=listed * 2) for rank in range(2)]
+    for loader in ranks:
+        list(loader)
+    assert sum(loader.excluded_documents for loader in ranks) == len(documents)
+    assert sum(loader.excluded_tokens for loader in ranks) == sum(len(document.tokens) for document in documents)
+
+
+def test_a_whole_source_by_its_relative_path(tokenize, tmp_path, monkeypatch):
+    data = tokenize(*(write_jsonl(tmp_path / f"{word}.jsonl", [word * 3] * 30) for word in "xy"), "--val-tokens", 0)
+    monkeypatch.chdir(tmp_path)
+    loader = Loader(data, 8, 100, epochs=1, fields=("text",), exclude=[{"source": "x.jsonl"}])
+    text = "".join(next(loader)["text"])
+    assert "xx" not in text
+    assert text.count("y") > 80
+
+
+def test_an_excluded_question_is_served_like_filling(choice_dataset):
+    listed = [{"source": choice_dataset.sources[0], "row": 2}]
+    plain = next(Loader(choice_dataset, 256, 3, split="val"))
+    loader = Loader(choice_dataset, 256, 3, split="val", exclude=listed)
+    batch = next(loader)
+    assert all(np.array_equal(batch[field][[0, 2]], plain[field][[0, 2]]) for field in plain)
+    assert (batch["answer_token_id"][1], batch["attention_mask"][1].sum(), batch["targets"][1].max()) == (-100, 0, -100)
+    assert (loader.excluded_documents, loader.excluded_tokens) == (1, plain["attention_mask"][1].sum())
+
+
+def test_the_pieces_of_show_serve_as_they_are(dataset, tmp_path):
+    step = ("show", dataset.path, "--step", 3, "--seq-len", 64)
+    pieces = run_json(*step)["steps"][0]["rows"][0]["pieces"]
+    lines = write(tmp_path / "a.jsonl", "\ufeff" + "\r\n\r\n".join(map(json.dumps, pieces)))
+    for listed in (pieces, lines, str(write(tmp_path / "a.json", json.dumps(pieces, indent=1)))):
+        loader = Loader(dataset, 64, exclude=listed, fields=("attention_mask",))
+        loader.seek(3)
+        assert next(pickle.loads(pickle.dumps(loader)))["attention_mask"].sum() == 0
+    assert run(*step, "--exclude", lines).stdout.count("(excluded, and served as padding)") == len(pieces)
+
+
+def test_a_state_loads_under_any_list(dataset):
+    listed = some_of(dataset, 0.1)
+    loader = Loader(dataset, 16, exclude=listed)
+    next(loader)
+    Loader(dataset, 16, exclude=listed[::-1] + listed).load_state_dict(loader.state_dict())
+    Loader(dataset, 16, exclude=[]).load_state_dict(Loader(dataset, 16).state_dict())
+    for saved, other in ((loader, None), (loader, listed[1:]), (Loader(dataset, 16), listed)):
+        resumed = Loader(dataset, 16, exclude=other)
+        with pytest.warns(LmshardWarning, match="exclusion list differs"):
+            resumed.load_state_dict(saved.state_dict())
+        assert resumed.position == saved.position
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"row": 1}',
+        "7",
+        '"a"',
+        "{",
+        *(f'{{"source": "S", {rest}}}' for rest in ('"row": 0', '"row": null', '"rows": [1]')),
+    ]
+    + [f'{{"source": "S", "row": {row}}}' for row in ("true", '"3"', "1.5", "-1", "1" + "0" * 30)],
+)
+def test_a_faulty_line_is_named(dataset, tmp_path, line):
+    good = json.dumps({"source": dataset.sources[0], "row": 1})
+    with pytest.raises(LmshardError, match="line 5001"):
+        Loader(dataset, 16, exclude=write(tmp_path / "bad.jsonl", f"{good}\n" * 5000 + line))
+
+
+def test_what_names_no_source_is_refused(dataset, tmp_path):
+    with pytest.raises(LmshardError, match=f"'corpus.jsonl', which is no source.*Did you mean '{dataset.sources[0]}'"):
+        Loader(dataset, 16, exclude=[{"source": "corpus.jsonl", "row": 1}])
+    with pytest.raises(LmshardError, match="bare folder"):
+        Loader(counting(tmp_path, 99), 16, exclude=[{"source": "a"}])
+    with pytest.raises(LmshardError, match="Cannot read the exclusion list"):
+        Loader(dataset, 16, exclude=tmp_path / "absent.jsonl")
+    with pytest.raises(LmshardError, match="a file's path or a list"):
+        Loader(dataset, 16, exclude={"source": dataset.sources[0]})
+
+
+def test_a_name_that_two_different_inputs_have(tokenize, tmp_path):
+    sources = [tokenize(write_jsonl(tmp_path / "a.jsonl", [word] * 99), "--val-tokens", 0) for word in ("a", "bb")]
+    with pytest.warns(LmshardWarning, match="2 inputs that may differ"):
+        Loader(dict.fromkeys(sources, 1), 8, exclude=[{"source": tmp_path / "a.jsonl", "row": np.int64(1)}])
+
+
+@pytest.mark.parametrize("form", ["megatron", "llmc", "datatrove", "olmo", "parquet"])
+def test_an_export_equals_that_of_a_corpus_without_them(tokenize, texts, tmp_path, form):
+    source, gone = tmp_path / "a.jsonl", set(range(1, 200, 3))
+    listed = write_jsonl(tmp_path / "bad.jsonl", [{"source": str(source), "row": row} for row in gone])
+    whole = tokenize(write_jsonl(source, texts[:200]), "--val-tokens", 0)
+    blanked = ["" if row in gone else text for row, text in enumerate(texts[:200], 1)]
+    clean = tokenize(write_jsonl(source, blanked), "--val-tokens", 0)
+    result = run_json("export", whole.path, "-o", tmp_path / "a", "--format", form, "--exclude", listed)
+    run("export", clean.path, "-o", tmp_path / "b", "--format", form)
+    assert all((tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes() for name in result["files"])
+    assert result["excluded_documents"] == len(gone)
+    assert result["excluded_tokens"] == len(whole.tokens()) - len(clean.tokens())
+
+
+def test_an_export_of_packed_rows_and_of_nothing(dataset, tmp_path):
+    import pyarrow.parquet as pq
+
+    packed, source = pack(dataset, tmp_path / "packed", "--seq-len", 256), dataset.sources[0]
+    gone = {document.row for document in dataset.documents("val")} | set(range(1, 300))
+    listed = write_jsonl(tmp_path / "bad.jsonl", [{"source": source, "row": row} for row in gone])
+    result = run("export", packed.path, "-o", tmp_path / "a", "--format", "parquet", "--exclude", listed)
+    assert "Every document of the val split is excluded" in result.stderr
+    table = pq.read_table(tmp_path / "a/train-000001.parquet").to_pydict()
+    kept = [document.tokens for document in packed.documents() if document.row not in gone]
+    assert np.array_equal(np.concatenate(table["input_ids"]), np.concatenate(kept))
+    assert [sum(lengths) for lengths in table["seq_lengths"]] == list(map(len, table["input_ids"]))
+    assert max(map(len, table["input_ids"])) <= 256
+    write_jsonl(listed, [{"source": source}])
+    result = run("export", packed.path, "-o", tmp_path / "b", "--format", "parquet", "--exclude", listed, code=1)
+    assert "leaves nothing" in result.stderr
