@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from scripts.bench import chat, packing, reading, scale, tokenizing
+from scripts.bench import chat, excluding, packing, reading, scale, tokenizing
 from scripts.bench.harness import Bench
 
 SECTIONS = {
@@ -16,6 +16,7 @@ SECTIONS = {
     "read": reading.warm,
     "cold": reading.cold,
     "huge": reading.huge,
+    "exclude": excluding.measure,
     "pack": packing.measure,
     "chat": chat.measure,
     "scale": scale.measure,
