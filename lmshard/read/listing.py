@@ -105,7 +105,7 @@ class ListedShards(_NpyShards):
     def read_file(self, name: str) -> bytes:
         file = self.root / name
         data = self._map_bytes(file, scattered=False)
-        if name in self._checksums and not self._has_checksum(file, data):
+        if name in self._checksums and _checksum(data) not in (None, self._checksums[name]):
             raise damaged(file)
         return data.tobytes()
 
@@ -120,12 +120,8 @@ class ListedShards(_NpyShards):
         return checksums
 
     def _has_checksum(self, file: Location, data: Array) -> bool:
-        try:
-            import xxhash
-        except ImportError:  # only the reader's needs are installed
-            return False
         name = str(file).removeprefix(str(self.root)).lstrip("/")
-        return xxhash.xxh3_128_hexdigest(data.data) == self._checksums.get(name)
+        return name in self._checksums and _checksum(data) == self._checksums[name]
 
     def sources(self) -> list[str]:
         return [entry["name"] for entry in self.manifest["inputs"]]
@@ -141,6 +137,15 @@ class ListedShards(_NpyShards):
         for shard in self.shards:
             if layout.shard_file(folder, shard.number, shard.tokens) not in present:
                 raise missing(self._file(folder, shard))
+
+
+def _checksum(data: Array) -> str | None:
+    """None if only the reader's needs are installed."""
+    try:
+        import xxhash
+    except ImportError:
+        return None
+    return xxhash.xxh3_128_hexdigest(data.data)
 
 
 def was_appended_to(root: Location, manifest: Manifest) -> bool:

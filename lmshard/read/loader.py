@@ -236,7 +236,7 @@ class BaseLoader(Generic[B]):
 
     def __len__(self) -> int:
         """The steps of a whole run, on every rank."""
-        end = self._sequence.end(self._position._replace(epoch=0))
+        end = self._sequence.run_length(self._position)
         if end is None:
             raise TypeError("this loader never ends; pass epochs= or max_samples= to give it a length")
         steps, rest = divmod(end, self.batch_size * self.world_size)

@@ -161,6 +161,13 @@ class SampleSequence:
             ends.append(self.options.max_samples)
         return min(ends, default=None)
 
+    def run_length(self, position: Position) -> int | None:
+        """The samples of one loop from the start. In a later turn of a `set_epoch` loop, epochs have today's size."""
+        epochs = self.options.epochs
+        if epochs is not None and position.growths[self.place_of(0)].epoch >= epochs:
+            position = Position.start(self.weights)
+        return self.end(position._replace(epoch=0))
+
     def epoch_start(self, epoch: int, position: Position) -> int:
         """For a single source. An epoch before the one in which it last grew counts as having had today's size."""
         place, mixture = self.place_of(0), position.mixture

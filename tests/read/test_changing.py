@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 import shutil
+import sys
 import warnings
 
 import numpy as np
@@ -296,7 +297,7 @@ def test_a_running_loader_and_its_successor_across_an_append(tokenize, texts, tm
     state, pickled = running.state_dict(), pickle.dumps((running, old))
     build(1)
     new = build(2)
-    monkeypatch.setattr("xxhash.xxh3_128_hexdigest", None)  # no file needs to be vouched for
+    monkeypatch.setitem(sys.modules, "xxhash", None)  # so that no file can pass by its checksum
     copy, reopened = pickle.loads(pickled)
     assert reopened.fingerprint == old.fingerprint != new.fingerprint
     for loader in (running, copy):
