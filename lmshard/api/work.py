@@ -44,11 +44,10 @@ def carry_on(handover: str, observer: Observer) -> Result:
 def _tokenize(options: TokenizeOptions, observer: Observer) -> Result:
     began = time.monotonic()
     from lmshard.jobs.tokenize.estimate import estimate
-    from lmshard.jobs.tokenize.job import tokenize
-    from lmshard.jobs.tokenize.plan import make_plan
+    from lmshard.jobs.tokenize.job import plan_run, tokenize
 
     if options.dry_run:
-        return estimate(make_plan(options, observer))
+        return estimate(plan_run(options, observer))
     return _result(tokenize(options, observer), options.out, began)
 
 
@@ -67,4 +66,7 @@ def _result(outcome: "Outcome", out: str | None, began: float) -> Result:
     result = {"path": out, "state": outcome.state, "seconds": round(time.monotonic() - began, 2)}
     if outcome.manifest is None:
         return result | {"slurm_jobs": outcome.slurm_jobs}
-    return result | summarize(outcome.manifest)
+    summary = summarize(outcome.manifest)
+    if outcome.is_append:
+        result["added"] = summary["appends"][-1] if outcome.state == "finished" else None
+    return result | summary

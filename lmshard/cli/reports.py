@@ -8,6 +8,7 @@ from lmshard.display.phrases import counted, duration, safe, short
 from lmshard.format.layout import has_masks
 
 _SOURCES_SHOWN = 10
+_APPENDS_SHOWN = 10
 _JOBS_SHOWN = 10
 _BAR_WIDTH = 40
 _UNFINISHED_STATES = {
@@ -99,11 +100,31 @@ def outcome(result: Result) -> list[str]:
         return [
             safe(f"Submitted Slurm jobs {jobs}, which submit the rest. Follow with: lmshard status {result['path']}")
         ]
+    rows = list(_summary(result))
+    if added := result.get("added"):
+        heading = f"Appended to {result['path']} in {duration(result['seconds'])}."
+        added_rows = [("added", _addition(added))]
+        if added["packing"]:
+            added_rows += _packing_rows(added["packing"])
+        else:
+            added_rows.append(("records", _records(added["accounting"])))
+        return [*_table(heading, added_rows), *_table("In all:", rows)]
     if result["state"] == "finished":
         heading = f"Wrote {result['path']} in {duration(result['seconds'])}."
+    elif "added" in result:
+        heading = f"{result['path']} is already complete: there is nothing new to append."
     else:
         heading = f"{result['path']} is already complete; nothing was done."
-    return _table(heading, list(_summary(result)))
+    return _table(heading, rows)
+
+
+def _addition(added: Result) -> str:
+    if added["packing"]:
+        amount = counted(added["packing"]["rows"], "row")
+    else:
+        amount = counted(added["accounting"]["documents"], "document")
+    counts = [counted(added["tokens"], "token"), amount, counted(added["shards"], "shard")]
+    return f"{', '.join(counts)}, from {counted(added['inputs'], 'file')}"
 
 
 def exported(result: Result) -> list[str]:
@@ -111,6 +132,8 @@ def exported(result: Result) -> list[str]:
 
 
 def prediction(result: Result) -> list[str]:
+    if not result["files"]:
+        return ["There is nothing new to append."]
     input_size = short(result["input_bytes"], "B")
     output_size = short(result["output_bytes"], "B")
     peak_size = short(result["peak_disk_bytes"], "B")
@@ -126,7 +149,8 @@ def prediction(result: Result) -> list[str]:
     if result["bad_records_in_sample"]:
         bad = counted(result["bad_records_in_sample"], "bad record")
         rows.append(("warning", f"the sample has {bad}, at which a run stops without --on-error skip"))
-    return _table("Predicted from a sample. Nothing was written.", rows)
+    subject = " of the new files" if result["append"] else ""
+    return _table(f"Predicted from a sample{subject}. Nothing was written.", rows)
 
 
 def strategies(comparison: Result) -> list[str]:
@@ -144,7 +168,20 @@ def inspection(result: Result) -> list[str]:
     lines = _table(result["path"], list(_summary(result)))
     if "sources" not in result:
         return lines
+    if result["appends"]:
+        lines += ["", *_appends(result["appends"])]
     return [*lines, "", *_largest_sources(result), "", *_length_histogram(result)]
+
+
+def _appends(appends: list[Result]) -> list[str]:
+    lines = [f"{counted(len(appends), 'append')}, latest last"]
+    hidden = max(0, len(appends) - _APPENDS_SHOWN)
+    if hidden:
+        lines.append(f"  {hidden:,} before these, which --json lists")
+    for number, added in enumerate(appends[hidden:], hidden + 1):
+        skipped = added["accounting"]["skipped"]
+        lines.append(f"  {number:>6,}  {_addition(added)}" + (f"; skipped {_reasons(skipped)}" if skipped else ""))
+    return lines
 
 
 def _largest_sources(result: Result) -> list[str]:
@@ -174,7 +211,10 @@ def verification(result: Result) -> list[str]:
         checked = f"{counted(result['shards'], 'shard')} checked"
         if result["compared_with_source"]:
             checked += f", and {counted(result['compared_with_source'], 'document')} equal to the source"
-        return [safe(f"{result['path']} is OK: {checked}.")]
+        lines = [safe(f"{result['path']} is OK: {checked}.")]
+        if result["unfinished_append"]:
+            lines.append("An append to it is unfinished. Its files are not part of the dataset, and were not checked.")
+        return lines
     problems = counted(len(result["problems"]), "problem")
     closing = f"FAILED, with {problems}. Restore the files named, or build it again with --overwrite."
     return [*map(safe, result["problems"]), closing]
@@ -203,4 +243,8 @@ def status(result: Result) -> list[str]:
         rows.append(("failed", f"{task['task']}, {counted(task['attempts'], 'time')}; see {task['log']}"))
     if result["error"]:
         rows.append(("error", result["error"]))
-    return _table(f"{result['path']} {_UNFINISHED_STATES[result['state']]}", rows)
+    subject = result["path"]
+    if result["append"]:
+        subject = f"An append to {subject}"
+        rows.append(("dataset", "whole and readable, as it was before this append"))
+    return _table(f"{subject} {_UNFINISHED_STATES[result['state']]}", rows)

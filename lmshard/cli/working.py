@@ -33,6 +33,7 @@ def tokenize(options: TokenizeOptions) -> None:
     Examples:
       lmshard tokenize 'corpus/*.jsonl.zst' -o out
       lmshard tokenize HuggingFaceFW/fineweb --subset sample-10BT -o out --shuffle
+      lmshard tokenize more.jsonl -o out --append
       lmshard tokenize chats.jsonl -o sft --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
     """
     _perform(options, reports.prediction if options.dry_run else reports.outcome, always=options.dry_run)
@@ -52,6 +53,7 @@ def pack(options: PackOptions) -> None:
     Examples:
       lmshard pack out -o packed --seq-len 2048 --dry-run
       lmshard pack out -o packed --seq-len 2048
+      lmshard pack out -o packed --append
     """
     _perform(options, reports.strategies if options.dry_run else reports.outcome, always=options.dry_run)
 

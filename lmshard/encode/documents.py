@@ -56,6 +56,20 @@ class Encoded:
     events: list[Event] = field(default_factory=list)
     choice: Choice | None = None  # what the manifest must say of these questions
 
+    def keeping(self, chosen: Array) -> "Encoded":
+        """Only the documents for which `chosen` is true. The caller adds the events of the others."""
+        chosen_tokens = np.repeat(chosen, self.lengths)
+        return Encoded(
+            rows=self.rows[chosen],
+            tokens=self.tokens[chosen_tokens],
+            lengths=self.lengths[chosen],
+            hashes=self.hashes[chosen],
+            mask=None if self.mask is None else self.mask[chosen_tokens],
+            columns={name: column[chosen] for name, column in self.columns.items()},
+            events=list(self.events),
+            choice=self.choice,
+        )
+
 
 class Encoder(Protocol):
     engine: Engine

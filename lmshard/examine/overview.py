@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lmshard.format.manifest import Manifest
+from lmshard.format.totals import additions
 from lmshard.format.writing import check_index
 from lmshard.read.dataset import Dataset
 
@@ -34,6 +35,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "splits": {name: dict(splits[name]) for name in sorted(splits)},
         "accounting": manifest["accounting"],
         "packing": manifest["packing"],
+        "appends": additions(manifest),
     }
 
 

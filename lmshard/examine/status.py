@@ -10,6 +10,7 @@ from lmshard.errors import LmshardError
 from lmshard.examine.overview import summarize
 from lmshard.format import layout
 from lmshard.format.manifest import read_manifest
+from lmshard.jobs.appending import is_unfinished_append
 from lmshard.runner.executors.slurm.client import NoAnswer, QueuedJob
 from lmshard.runner.executors.slurm.rounds import Rounds, failed_tasks, live_jobs
 from lmshard.runner.stages import StageStatus
@@ -22,7 +23,9 @@ def status(path: str) -> dict[str, Any]:
     out = locate(path)
     record = read_record(out / layout.WORK)  # first, since the run may end while we look
     if (out / layout.MANIFEST).exists():
-        return {"path": str(out), "state": "done", **summarize(read_manifest(out))}
+        manifest = read_manifest(out)
+        if not is_unfinished_append(record, manifest):
+            return {"path": str(out), "state": "done", **summarize(manifest)}
     if record is None:
         raise LmshardError(f"No lmshard run has begun in {out}. Name the folder that was given to -o.")
     folder = out / layout.WORK / record.run
@@ -45,6 +48,7 @@ def status(path: str) -> dict[str, Any]:
         "path": str(out),
         "state": "running" if alive else state,
         "command": record.options.get("command"),
+        "append": record.base is not None,
         "stage": stage.stage,
         "tasks": stage.tasks,
         "done": done,

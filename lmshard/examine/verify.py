@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,26 @@ from lmshard.examine.retokenize import Comparison, compare_with_source
 from lmshard.format import layout
 from lmshard.format.arrays import map_array
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, ShardEntry, manifest_checksum, read_stored_manifest, upgrade_manifest
+from lmshard.format.manifest import (
+    Manifest,
+    ShardEntry,
+    as_earlier,
+    before_append,
+    manifest_checksum,
+    read_manifest,
+    read_stored_manifest,
+    shard_checksums,
+    shards_fingerprint,
+    upgrade_manifest,
+)
 from lmshard.format.writing import checksum
+from lmshard.jobs.appending import is_unfinished_append
+from lmshard.jobs.ownership import OwnedFiles
 from lmshard.observer import Observer
 from lmshard.options.commands import VerifyOptions
 from lmshard.read.dataset import Dataset
 from lmshard.runner.executors.cpus import usable_cpus
+from lmshard.runner.workspace import read_record
 from lmshard.storage import Location, locate
 
 
@@ -28,8 +43,13 @@ def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
     # Not opened as a Dataset, which stops at the first missing file.
     stored = read_stored_manifest(root)
     manifest = upgrade_manifest(root, stored)
+    unfinished_append = is_unfinished_append(read_record(root / layout.WORK), manifest)
     if manifest_checksum(stored) == manifest["checksum"]:
-        problems = [*_check_listing(root, manifest), *_check_shards(root, manifest, options.workers, observer)]
+        problems = [
+            *_check_listing(root, manifest),
+            *_check_earlier(root, manifest),
+            *_check_shards(root, manifest, options.workers, observer),
+        ]
     else:
         problems = [f"{root / layout.MANIFEST} does not match its own checksum"]
     comparison = Comparison()
@@ -47,6 +67,7 @@ def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
         "shards": len(manifest["shards"]),
         "compared_with_source": comparison.compared,
         "not_compared": comparison.left_out,
+        "unfinished_append": unfinished_append,
         "problems": problems,
     }
 
@@ -64,13 +85,34 @@ def _check_file(file: Location, expected: str) -> Iterator[str]:
 def _check_listing(root: Location, manifest: Manifest) -> Iterator[str]:
     for name, expected in manifest["files"].items():
         yield from _check_file(root / name, expected)
-    for folder in layout.shard_folders(manifest["kind"]):
-        listed = {layout.shard_file(folder, shard["number"], shard["tokens"]) for shard in manifest["shards"]}
-        for name in sorted((root / folder).names()):
-            if f"{folder}/{name}" not in listed:
-                yield f"{root / folder / name} is extra: the manifest does not list it"
+    for name in _extra_files(root, manifest):
+        yield f"{root / name} is extra: the manifest does not list it"
     if not _accounting_holds(manifest):
         yield f"{root / layout.MANIFEST} has accounting that does not add up"
+
+
+def _extra_files(root: Location, manifest: Manifest) -> list[str]:
+    folders = layout.shard_folders(manifest["kind"])
+    present = {f"{folder}/{name}" for folder in folders for name in (root / folder).names()}
+    extra = present - _shard_files(manifest)
+    if extra:  # An append names each file before it appears, and then in its manifest. So these are read in this order.
+        extra -= OwnedFiles(root, manifest).pending
+        extra -= _shard_files(read_manifest(root))
+    return sorted(extra)
+
+
+def _shard_files(manifest: Manifest) -> set[str]:
+    return {name for shard in manifest["shards"] for name in shard_checksums(shard)}
+
+
+def _check_earlier(root: Location, manifest: Manifest) -> Iterator[str]:
+    """Loaders and `pack --append` find their place in a grown dataset by these."""
+    states = [*manifest.get("earlier", []), as_earlier(manifest)]
+    for number, (earlier, later) in enumerate(pairwise(states)):
+        before = before_append(manifest, number)
+        grew = earlier["shards"] <= later["shards"] and earlier["inputs"] <= later["inputs"]
+        if not grew or shards_fingerprint(before["shards"]) != earlier["fingerprint"] or not _accounting_holds(before):
+            yield f"{root / layout.MANIFEST} describes a dataset before append {number + 1} that its shards do not fit"
 
 
 def _accounting_holds(manifest: Manifest) -> bool:

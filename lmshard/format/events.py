@@ -67,6 +67,7 @@ NOTES: dict[str, Notice] = {
         "had a tool definition that the chat template leaves out", "Pass a --chat-template that writes tools"
     ),
     "empty_turn_left_out": Notice("had an answer with nothing to train on, of which --per-turn made no document"),
+    "turn_in_validation": Notice("had a turn that equals a validation document, which was left out"),
     # Multiple choice
     "null_choice": Notice(
         "had a null before the last choice, which was left out",
@@ -83,6 +84,7 @@ HARMLESS: dict[str, Notice | None] = {
     "null": None,
     "no_tokens": None,
     "skip_docs": None,
+    "in_validation": Notice("repeated a validation document", "Copies of training documents are not looked for"),
     "missing_field": Notice("lacked the field", "Check --text-field if that is not expected"),
     # Text
     "empty_row": None,

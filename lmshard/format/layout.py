@@ -17,6 +17,7 @@ BAD_RECORDS = "bad_records.jsonl"
 WORK = "lmshard-work"
 
 SHARD_NAME = re.compile(r"_i_(\d+)_t_(\d+)\.npy$")
+_BAD_RECORDS_NAME = re.compile(r"bad_records(\.append-\d+)?\.jsonl")
 _STEMS = {SHARDS: "shard", INDEX: "index", MASKS: "mask"}
 
 
@@ -46,6 +47,15 @@ def shard_file(folder: str, number: int, tokens: int) -> str:
 def is_shard_file(folder: str, name: str) -> bool:
     """Whether lmshard could have written `name` in `folder`."""
     return re.fullmatch(rf"{_STEMS[folder]}_i_\d{{6,}}(_t_\d+)?\.npy", name) is not None
+
+
+def bad_records_file(append: int) -> str:
+    """Appends count from 1. Each has a list of its own, since no file that a manifest lists may change."""
+    return f"bad_records.append-{append}.jsonl" if append else BAD_RECORDS
+
+
+def is_bad_records_file(name: str) -> bool:
+    return _BAD_RECORDS_NAME.fullmatch(name) is not None
 
 
 def token_dtype(vocab_size: int) -> str:

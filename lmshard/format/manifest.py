@@ -8,7 +8,7 @@ from typing import Any, TypedDict, cast
 
 from lmshard.errors import LmshardError
 from lmshard.format.layout import MANIFEST, KindName, shard_file, shard_folders
-from lmshard.format.recipe import check_recipe
+from lmshard.format.recipe import check_recipe, tokenize_recipe
 from lmshard.format.stored import Malformed, require, require_type
 from lmshard.storage import Location
 
@@ -168,6 +168,23 @@ def before_append(manifest: Manifest, number: int) -> Manifest:
         "packing": earlier["packing"],
         "earlier": manifest["earlier"][:number],
     }
+
+
+def state_with_checksum(manifest: Manifest, checksum: str) -> Manifest | None:
+    """The dataset as it was when its manifest had this checksum, if it ever had."""
+    if manifest["checksum"] == checksum:
+        return manifest
+    for number, earlier in enumerate(manifest.get("earlier", [])):
+        if earlier["checksum"] == checksum:
+            return before_append(manifest, number)
+    return None
+
+
+def val_input_places(manifest: Manifest) -> range:
+    """Where the --val-input files are in `inputs`: last among those of the first run."""
+    earlier = manifest.get("earlier")
+    end = earlier[0]["inputs"] if earlier else len(manifest["inputs"])
+    return range(end - tokenize_recipe(manifest["options"]).val_inputs, end)
 
 
 def shard_checksums(shard: ShardEntry) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Write a shard's files in the work folder, and make a dataset of them at the end."""
+"""Write a shard's files in the work folder, and at the end make a dataset of them, or add them to one."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,8 +12,10 @@ from lmshard.format import layout
 from lmshard.format.layout import Array
 from lmshard.format.manifest import (
     Contents,
+    Earlier,
     Manifest,
     ShardEntry,
+    as_earlier,
     format_version_of,
     manifest_checksum,
     manifest_text,
@@ -76,9 +78,9 @@ def commit(
     out: Location, workspace: Workspace, contents: Contents, shards: list[Written], files: dict[str, bytes]
 ) -> Manifest:
     """Every step can be repeated after a crash, and the manifest comes last."""
-    _require_balance(contents, shards)
     first_number = min(shards[0].task, 1)
     entries = [_entry(number, shard) for number, shard in enumerate(shards, first_number)]
+    _require_balance(contents, entries)
     OwnedFiles(out).reserve([layout.MANIFEST, *files, *(name for entry in entries for name in shard_checksums(entry))])
     checksums = {}
     for name, data in files.items():
@@ -90,7 +92,41 @@ def commit(
         if not (out / folder).names():
             _move_into_place(out, workspace.folder, folder, shards, first_number)
     out.flush()
+    return _write_manifest(out, workspace, contents, checksums, entries, earlier=[])
 
+
+def commit_append(
+    out: Location, workspace: Workspace, old: Manifest, contents: Contents, shards: list[Written]
+) -> Manifest:
+    """`contents` are of the whole dataset. Until the manifest is replaced, readers pass over the new files."""
+    first_number = old["shards"][-1]["number"] + 1
+    added = [_entry(number, shard) for number, shard in enumerate(shards, first_number)]
+    entries = [*old["shards"], *added]
+    earlier = [*old.get("earlier", []), as_earlier(old)]
+    _require_balance(contents, entries)
+    OwnedFiles(out, old).reserve(name for entry in added for name in shard_checksums(entry))
+    for folder in sorted(layout.shard_folders(old["kind"])):  # shards/ is last
+        for number, shard in enumerate(shards, first_number):
+            target = out / layout.shard_file(folder, number, shard.tokens)
+            if not target.is_file():
+                finished_file(workspace.folder, folder, shard.task).move_to(target)
+        (out / folder).flush()
+    checksums = dict(old["files"])
+    bad_records = layout.bad_records_file(len(earlier))
+    if (out / bad_records).exists():
+        checksums[bad_records] = checksum(out / bad_records)
+    out.flush()
+    return _write_manifest(out, workspace, contents, checksums, entries, earlier)
+
+
+def _write_manifest(
+    out: Location,
+    workspace: Workspace,
+    contents: Contents,
+    checksums: dict[str, str],
+    entries: list[ShardEntry],
+    earlier: list[Earlier],
+) -> Manifest:
     manifest: dict[str, Any] = {
         "format": "lmshard",
         "format_version": format_version_of(contents["packing"], entries),
@@ -100,6 +136,8 @@ def commit(
         "files": checksums,
         "shards": entries,
     }
+    if earlier:
+        manifest["earlier"] = earlier
     manifest["checksum"] = manifest_checksum(manifest)
     publish(workspace, out / layout.MANIFEST, [manifest_text(manifest).encode()])
     out.flush()
@@ -116,10 +154,10 @@ def publish(workspace: Workspace, target: Location, chunks: Iterable[bytes]) -> 
     draft.move_to(target)
 
 
-def _require_balance(contents: Contents, shards: list[Written]) -> None:
+def _require_balance(contents: Contents, shards: list[ShardEntry]) -> None:
     packing = contents["packing"]
     expected = packing["packed_tokens"] if packing else contents["accounting"]["tokens"]
-    found = sum(shard.tokens - shard.padding for shard in shards)
+    found = sum(shard["tokens"] - shard["padding"] for shard in shards)
     if found != expected:
         raise RuntimeError(f"the shards hold {found} tokens, and the accounting says {expected}")
 

@@ -9,8 +9,9 @@ from lmshard.format import layout
 from lmshard.format.added_tokens import matching_rules
 from lmshard.format.arrays import missing
 from lmshard.format.manifest import Manifest, read_manifest, read_stored_manifest, upgrade_manifest
-from lmshard.jobs.ownership import OwnedFiles, remove_work
-from lmshard.jobs.request import Request, require_same, require_same_rules
+from lmshard.jobs.appending import can_reuse_tasks, claim_append, is_unfinished_append
+from lmshard.jobs.ownership import OwnedFiles
+from lmshard.jobs.request import Request, names_beyond, require_complete, require_same, require_same_rules
 from lmshard.observer import Observer
 from lmshard.read.listing import open_shards
 from lmshard.runner.executors.slurm.client import cancel_commands
@@ -20,6 +21,7 @@ from lmshard.storage import Location
 from lmshard.version import __version__
 
 _SUCCESSOR_PATIENCE_SECONDS = 120  # the driver that submitted it may still be leaving
+_FOLLOW_THE_INPUTS = {"dataset", "answer_as"}  # of a recipe's fields
 
 
 @contextmanager
@@ -34,10 +36,18 @@ def claim(
         record = read_record(out / layout.WORK)
         if record and not successor:
             _refuse_live_jobs(out, record)
-        if (out / layout.MANIFEST).exists() and not overwrite:
-            yield _finished(out, request)
+        if request.base:
+            claimed = claim_append(out, record, request, successor, observer)
+            if not isinstance(claimed, JobRecord):
+                yield claimed
+                return
+            record = claimed
+        elif (out / layout.MANIFEST).exists() and not overwrite:
+            yield _finished(out, record, request, observer)
             return
-        record = _begin_or_resume(out, None if overwrite else record, request, observer)
+        else:
+            record = _begin_or_resume(out, None if overwrite else record, request, observer)
+        record.base = request.base
         record.options = request.recipe.stored()
         record.inputs = request.inputs
         record.digest = request.matching_rules
@@ -46,9 +56,9 @@ def claim(
             yield workspace
 
 
-def _finished(out: Location, request: Request) -> Manifest:
+def _finished(out: Location, record: JobRecord | None, request: Request, observer: Observer) -> Manifest:
     manifest = read_manifest(out)
-    require_same(out, manifest["options"], manifest["inputs"], request)
+    require_complete(out, manifest, request)
     _require_whole(out, manifest)
     if request.matching_rules:
         try:
@@ -58,7 +68,10 @@ def _finished(out: Location, request: Request) -> Manifest:
                 f"{out / layout.TOKENIZER} is damaged. Restore it, or remove it and pass --overwrite."
             ) from None
         require_same_rules(out, stored_rules, request)
-    remove_work(out)
+    if is_unfinished_append(record, manifest):
+        observer.warn(f"An append to {out} is unfinished, and is left as it is. Its own command resumes it.")
+    else:
+        OwnedFiles(out, manifest).discard_pending()
     return manifest
 
 
@@ -81,25 +94,42 @@ def _begin_or_resume(out: Location, record: JobRecord | None, request: Request, 
     owned.refuse_as_inputs(entry["name"] for entry in request.inputs)
     owned.refuse_edited()
     if record:
-        _require_resumable(out, record, request)
-        if not record.may_have_lost_parts:
+        has_grown = _has_grown(record, request)
+        _require_resumable(out, record, request, has_grown)
+        if record.may_have_lost_parts:
+            observer.warn(
+                f"Starting again: the short run that began {out} was killed on another machine, or before a reboot, "
+                "so what it had written may not have reached the disk."
+            )
+        elif has_grown and not can_reuse_tasks(out, record, request):
+            observer.warn(f"Starting again: more input has come since the unfinished run in {out} began.")
+        else:
             owned.reserve()
             return record
-        observer.warn(
-            f"Starting again: the short run that began {out} was killed on another machine, or before a reboot, so "
-            "what it had written may not have reached the disk."
-        )
     owned.discard()
     return JobRecord.fresh()
 
 
-def _require_resumable(out: Location, record: JobRecord, request: Request) -> None:
+def _has_grown(record: JobRecord, request: Request) -> bool:
+    """Whether --append names all the inputs of an unfinished first run, and more."""
+    if not request.append or record.options.get("command") != request.recipe.command:
+        return False
+    differences = {found.name for found in request.recipe.differences(record.options)}
+    has_more = names_beyond(request.inputs, record.inputs) and not names_beyond(record.inputs, request.inputs)
+    return bool(has_more) and differences <= _FOLLOW_THE_INPUTS and record.digest == request.matching_rules
+
+
+def _require_resumable(out: Location, record: JobRecord, request: Request, has_grown: bool) -> None:
+    if record.base:
+        raise LmshardError(
+            f"{out} holds an unfinished append, and its {layout.MANIFEST} is missing. Restore that. {request.remedy}."
+        )
     if (record.version, record.work_format) != (__version__, WORK_FORMAT):
         raise LmshardError(
             f"Another release of lmshard ({record.version}, work format {record.work_format}) began {out}, and may "
             "have read records differently. Finish with that release, or pass --overwrite."
         )
-    if not record.stopped_on_input:
+    if not record.stopped_on_input and not has_grown:
         require_same(out, record.options, record.inputs, request)
         require_same_rules(out, record.digest, request)
 

@@ -1,7 +1,7 @@
 """Which files in OUT are lmshard's. No other is ever removed or replaced, whatever its name.
 
-A finished dataset's files are those that its manifest lists. Until then, a list in the work folder names each file
-before it appears in OUT.
+A finished dataset's files are those that its manifest lists. During a run or an append, a list in the work folder
+names each file before it appears in OUT.
 """
 
 import json
@@ -19,7 +19,7 @@ from lmshard.storage import Location, locate
 
 _LIST = "owned.json"
 _SHARD_FOLDERS = (layout.SHARDS, layout.INDEX, layout.MASKS)
-_SINGLE_FILES = (layout.MANIFEST, layout.TOKENIZER, layout.CHAT_TEMPLATES, layout.BAD_RECORDS)
+_SINGLE_FILES = (layout.MANIFEST, layout.TOKENIZER, layout.CHAT_TEMPLATES)
 _DISCARDED = re.compile(r"[0-9a-f]{32}")
 
 
@@ -30,14 +30,19 @@ class OwnedFiles:
         self._out = out
         self._work = out / layout.WORK
         self._checksums = manifest["files"] if manifest else {}
-        if manifest:
-            self._names = _listed_in(manifest)
-        elif (self._work / _LIST).is_file():
-            self._names = set(json.loads((self._work / _LIST).read()))
-        elif (self._work / RECORD).is_file():  # the first release kept no list, and refused strangers at its start
-            self._names = set(filter(_is_named_like_ours, self._present()))
-        else:
-            self._names = set()
+        self._listed = _listed_in(manifest) if manifest else set()
+        try:
+            self._names = self._listed | set(json.loads((self._work / _LIST).read()))
+        except (FileNotFoundError, NotADirectoryError):
+            self._names = set(self._listed)
+            if not manifest and (self._work / RECORD).is_file():
+                # The first release kept no list, and refused strangers at its start.
+                self._names = set(filter(_is_named_like_ours, self._present()))
+
+    @property
+    def pending(self) -> set[str]:
+        """The files of an unfinished append. Not all need exist yet."""
+        return self._names - self._listed
 
     def refuse_strangers(self) -> None:
         """Those that lie where a dataset's files go."""
@@ -83,7 +88,7 @@ class OwnedFiles:
         """Remove the dataset or run. If this is killed, the list says which of the files that are left are ours."""
         self.reserve()
         (self._work / RECORD).remove()
-        for name in _SINGLE_FILES:  # the manifest is first
+        for name in self._single_files():  # the manifest is first
             (self._out / name).remove()
         for folder in _SHARD_FOLDERS:
             if (self._out / folder).is_folder():  # at once, so that no trainer finds half of it
@@ -93,8 +98,22 @@ class OwnedFiles:
         self.reserve()
         _remove_runs(self._work)
 
+    def discard_pending(self) -> None:
+        """Remove the work folder, and what an unfinished append has put beside the manifest's files."""
+        (self._work / RECORD).remove()
+        pending = self.pending.intersection(self._present())
+        for name in sorted(pending, reverse=True):  # the last shard first, so that no gap opens
+            (self._out / name).remove()
+        for folder in {name.rpartition("/")[0] for name in pending}:  # or a power cut could bring them back, unlisted
+            (self._out / folder).flush()
+        self._names = set(self._listed)
+        remove_work(self._out)
+
+    def _single_files(self) -> list[str]:
+        return [*_SINGLE_FILES, *sorted(filter(layout.is_bad_records_file, self._out.names()))]
+
     def _present(self) -> list[str]:
-        names = [name for name in _SINGLE_FILES if (self._out / name).exists()]
+        names = [name for name in self._single_files() if (self._out / name).exists()]
         names += [name for name in (*_SHARD_FOLDERS, "tokenizer") if (self._out / name).is_file()]
         return names + [
             f"{folder}/{name}" for folder in _SHARD_FOLDERS for name in sorted((self._out / folder).names())
@@ -125,4 +144,5 @@ def _listed_in(manifest: Manifest) -> set[str]:
 
 def _is_named_like_ours(name: str) -> bool:
     folder, _, file = name.partition("/")
-    return name in _SINGLE_FILES or (folder in _SHARD_FOLDERS and layout.is_shard_file(folder, file))
+    is_shard_file = folder in _SHARD_FOLDERS and layout.is_shard_file(folder, file)
+    return is_shard_file or name in (*_SINGLE_FILES, layout.BAD_RECORDS)

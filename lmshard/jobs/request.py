@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 from lmshard.errors import LmshardError
 from lmshard.format.added_tokens import DIFFERENT_RULES
-from lmshard.format.manifest import InputEntry
-from lmshard.format.recipe import Difference, Recipe
+from lmshard.format.manifest import InputEntry, Manifest, val_input_places
+from lmshard.format.recipe import Difference, Recipe, TokenizeRecipe
 from lmshard.options.declare import flag_of
 from lmshard.sources.identity import respelled
 from lmshard.storage import Location
 
-_REMEDY = "Choose another -o, or pass --overwrite to replace it"
 _FOLLOW_THE_TOKENIZER = ("dtype", "eos_id", "bos_id", "template_variables")
 _NOT_FLAGS = {
     "eos_id": "the EOS (--eos, --eos-token)",
@@ -29,24 +28,60 @@ class Request(NamedTuple):
     inputs: list[InputEntry]
     repeatable: bool = True  # false if an input is a pipe
     matching_rules: str | None = None  # of the tokenizer's added tokens
+    append: bool = False  # whether --append was given, even if there is no dataset yet
+    base: str | None = None  # the checksum of the manifest that is added to; `inputs` are then the new ones alone
+    reusable_until: str | None = None  # the conclusion before which finished tasks serve a run on other inputs too
+
+    @property
+    def remedy(self) -> str:
+        overwrite = "--overwrite in place of --append" if self.append else "--overwrite"
+        return f"Choose another -o, or pass {overwrite} to replace it"
 
 
 def require_same(out: Location, recipe: Mapping[str, Any], inputs: list[InputEntry], request: Request) -> None:
     """`recipe` and `inputs` are as OUT has stored them."""
+    remedy = request.remedy
     if recipe.get("command") != request.recipe.command:
-        raise LmshardError(f"{out} was made by `lmshard {recipe.get('command')}`. {_REMEDY}.")
+        raise LmshardError(f"{out} was made by `lmshard {recipe.get('command')}`. {remedy}.")
     if differences := request.recipe.differences(recipe):
-        raise LmshardError(f"{out} was made with other options: {_option_changes(differences)}. {_REMEDY}.")
+        raise LmshardError(f"{out} was made with other options: {_option_changes(differences)}. {remedy}.")
     if not request.repeatable:
-        raise LmshardError(f"{out} is in use, and a run on standard input or a pipe cannot resume. {_REMEDY}.")
+        raise LmshardError(f"{out} is in use, and a run on standard input or a pipe cannot resume. {remedy}.")
     inputs = respelled(inputs, request.inputs)
     if inputs != request.inputs:
-        raise LmshardError(f"{out} was made from other inputs: {_input_changes(inputs, request.inputs)}. {_REMEDY}.")
+        raise LmshardError(f"{out} was made from other inputs: {_input_changes(inputs, request.inputs)}. {remedy}.")
+
+
+def require_complete(out: Location, manifest: Manifest, request: Request) -> None:
+    """That a finished dataset is what the request asks for."""
+    stored, wanted = manifest["inputs"], request.inputs
+    if "earlier" in manifest and isinstance(request.recipe, TokenizeRecipe):
+        stored = _in_standard_order(stored, val_input_places(manifest))
+        wanted = _in_standard_order(wanted, range(len(wanted) - request.recipe.val_inputs, len(wanted)))
+    try:
+        require_same(out, manifest["options"], stored, request._replace(inputs=wanted))
+    except LmshardError as error:
+        both_tokenize = manifest["options"].get("command") == request.recipe.command == TokenizeRecipe.command
+        if both_tokenize and not request.append and names_beyond(wanted, stored):
+            raise LmshardError(f"{error} To keep it and add the new files, pass --append.") from None
+        raise
+
+
+def is_resumed_by(recipe: Mapping[str, Any], inputs: list[InputEntry], request: Request) -> bool:
+    """Whether the request is the one that began a run with this stored recipe and these inputs."""
+    same_inputs = respelled(inputs, request.inputs) == request.inputs
+    return request.repeatable and same_inputs and not request.recipe.differences(recipe)
+
+
+def names_beyond(inputs: list[InputEntry], others: list[InputEntry]) -> list[str]:
+    """Those of `inputs` that `others` does not name."""
+    known = set(map(_label, others))
+    return [_label(entry) for entry in inputs if _label(entry) not in known]
 
 
 def require_same_rules(out: Location, stored: str | None, request: Request) -> None:
     if stored != request.matching_rules:
-        raise LmshardError(f"{out} was made with another --tokenizer: {DIFFERENT_RULES}. {_REMEDY}.")
+        raise LmshardError(f"{out} was made with another --tokenizer: {DIFFERENT_RULES}. {request.remedy}.")
 
 
 def _option_changes(differences: list[Difference]) -> str:
@@ -60,6 +95,12 @@ def _option_changes(differences: list[Difference]) -> str:
 
 def _label(entry: InputEntry) -> str:
     return f"{entry['name']} (query {entry['query']})" if entry.get("query") else entry["name"]
+
+
+def _in_standard_order(entries: list[InputEntry], val_places: range) -> list[InputEntry]:
+    """For a dataset that was appended to, which lists its inputs as they came, and took no empty file."""
+    train = [entry for place, entry in enumerate(entries) if place not in val_places and entry["size"] != 0]
+    return [*sorted(train, key=_label), *entries[val_places.start : val_places.stop]]
 
 
 def _input_changes(before: list[InputEntry], now: list[InputEntry]) -> str:

@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
     state: Literal["finished", "already finished", "submitted"]
     manifest: Manifest | None = None
     slurm_jobs: tuple[str, ...] = ()
+    is_append: bool = False  # to a dataset that was there before
 
 
 class Handover(Struct, forbid_unknown_fields=True):
@@ -44,15 +45,16 @@ class Handover(Struct, forbid_unknown_fields=True):
 
 def run_plan(plan: P, build: Callable[[P, Stages], Manifest], observer: Observer, successor: bool = False) -> Outcome:
     options, request = plan.options, plan.request
+    is_append = request.base is not None
 
     def handover() -> bytes:
         return msgspec.json.encode(Handover(request.recipe.command, msgspec.Raw(msgspec.json.encode(plan))))
 
     with claim(options.target, request, options.overwrite and not successor, successor, observer) as claimed:
         if not isinstance(claimed, Workspace):
-            return Outcome("already finished", claimed)
+            return Outcome("already finished", claimed, is_append=is_append)
         with driving(claimed, options, observer, handover, successor) as stages:
             try:
-                return Outcome("finished", build(plan, stages))
+                return Outcome("finished", build(plan, stages), is_append=is_append)
             except Detached as detached:
-                return Outcome("submitted", slurm_jobs=tuple(detached.jobs))
+                return Outcome("submitted", slurm_jobs=tuple(detached.jobs), is_append=is_append)

@@ -98,6 +98,16 @@ class Sizes:
 class ShardingOptions(RunOptions):
     shard_tokens: int = option(Count(), "100M", "Tokens in a shard, about.")
     seed: int = option(_SEED, 42, "Of the validation sample and the shuffle; in pack, of the order of best-fit's rows.")
+    append: bool = option(Switch(negatable=True), False, "Add what OUT does not hold yet, with OUT's own options.")
+    given: tuple[str, ...] = ()  # the options that a flag, keyword or config named; an append takes the rest from OUT
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.append and self.overwrite:
+            raise LmshardError(
+                "--append keeps what OUT holds, and --overwrite removes it. Leave one out; --no-append overrides a "
+                "config file."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,7 +183,7 @@ class TokenizeOptions(ShardingOptions):
 @dataclass(frozen=True, kw_only=True)
 class PackOptions(ShardingOptions):
     dataset: str = option(Text("DATASET"), help="What `tokenize` wrote.", positional=True)
-    seq_len: int = option(Count(), help="Tokens in a row.")
+    seq_len: int | None = option(Count(), None, "Tokens in a row.  [required, except to append]")
     strategy: Strategy = option(OneOf(Strategy), "best-fit", "How documents share rows.")
     overlong: Overlong | None = option(
         OneOf(Overlong), None, "For a document longer than a row.", otherwise="split for text, else truncate"
@@ -183,6 +193,8 @@ class PackOptions(ShardingOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.seq_len is None and not self.append:
+            raise OptionError("Missing option --seq-len.")
         if self.strategy == "concat" and self.overlong not in (None, "split") and not self.dry_run:
             raise LmshardError(
                 "--strategy concat cuts the stream wherever a row ends, and loses nothing. Leave out --overlong."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from lmshard.errors import LmshardError, did_you_mean
-from lmshard.options.commands import PackOptions, TokenizeOptions
+from lmshard.options.commands import PackOptions, ShardingOptions, TokenizeOptions
 from lmshard.options.declare import Option, OptionError, Options
 from lmshard.options.values import Texts
 
@@ -14,7 +14,7 @@ Warn = Callable[[str], None]
 
 CONFIG_HELP = "A YAML file of these options. Those given here override it."
 _ALIASES = {"input": "inputs", "output": "out", "as_json": "json"}
-_SHARED_WITH_PACK = ("executor", "workers", "detach", "ray_address", "quiet")
+_SHARED_WITH_PACK = ("executor", "workers", "detach", "ray_address", "quiet", "append")
 # Two ways of saying the same thing. Giving one overrides the config's other.
 _RIVALS = [("val_input", "val_tokens"), ("val_input", "val_from"), ("eos", "eos_token"), ("bos", "bos_token")]
 
@@ -39,6 +39,8 @@ def gather(command: type[T], given: Mapping[str, Any], warn: Warn) -> T:
         if option.required and option.name not in values:
             sort = "argument" if option.positional else "option"
             raise OptionError(f"Missing {sort} {option.flag}.")
+    if issubclass(command, ShardingOptions):
+        values["given"] = tuple(sorted(values))
     return command(**values)
 
 

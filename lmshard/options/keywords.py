@@ -36,6 +36,7 @@ class _ShardingKeywords(TypedDict, total=False):
     slurm_array_size: int | None
     slurm_option: str | Iterable[str]
     ray_address: str | None
+    append: bool
     overwrite: bool
     quiet: bool
     config: PathLike | None

@@ -73,7 +73,7 @@ class Stages:
 
     def once(self, name: str, result_type: type[R], compute: Callable[[], R]) -> R:
         """For the driver's own conclusions, which outlive the parts that they were drawn from."""
-        file = self.workspace.folder / f"{name}.json"
+        file = conclusion_file(self.workspace.folder, name)
         if file.exists():
             return msgspec.json.decode(file.read(), type=result_type)
         result = compute()
@@ -198,6 +198,11 @@ class _Tally:
         tokens = self._tokens + sum(progress.tokens for progress in under_way)
         self._observer.advance(weight, tokens)
         self._shown = time.monotonic()
+
+
+def conclusion_file(folder: Location, name: str) -> Location:
+    """Where `Stages.once` keeps its result."""
+    return folder / f"{name}.json"
 
 
 def _unpack(data: bytes, result_type: type[R]) -> tuple[R, int]:

@@ -41,6 +41,7 @@ class JobRecord(Struct):
     work_format: int = 1
     stopped_on_input: bool = False
     boot: str | None = None  # of the machine in whose memory alone some parts may be
+    base: str | None = None  # identifies the finished work that this job adds to
 
     @classmethod
     def fresh(cls) -> "JobRecord":

@@ -195,6 +195,8 @@ class Finder:
         return tuple(os.path.realpath(self.out / name) + "/" for name in written)
 
     def _is_output(self, path: str) -> bool:
+        if layout.is_bad_records_file(os.path.basename(path)) and self._is_in_out(path):
+            return True
         return (os.path.realpath(path) + "/").startswith(self._written)
 
     def _choose(self, base: str, paths: list[str]) -> list[Input]:

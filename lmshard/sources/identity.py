@@ -97,11 +97,11 @@ def entry_of(item: Input) -> InputEntry:
 
 def respelled(stored: list[InputEntry], now: list[InputEntry]) -> list[InputEntry]:
     """The stored entries, with each that lists the same file as its counterpart replaced by that counterpart."""
-    paired = [new if _is_same(old, new) else old for old, new in zip(stored, now)]
+    paired = [new if is_same(old, new) else old for old, new in zip(stored, now)]
     return paired + stored[len(now) :]
 
 
-def _is_same(old: InputEntry, new: InputEntry) -> bool:
+def is_same(old: InputEntry, new: InputEntry) -> bool:
     """The first release stored no query, and neither commit nor version for an hf:// URL."""
     if old["size"] != new["size"]:
         return False

@@ -29,7 +29,7 @@ def find_twins(inputs: list[Input]) -> list[tuple[str, str]]:
     groups = [
         *(group for group in _groups(files, _family) if _has_original(group)),
         *_cut_into_parts(files),
-        *_groups(_first_files(same_size), _stored_sample),
+        *_groups(_first_files(same_size), stored_sample),
         *_groups(_first_files(mixed), _decompressed_start),
     ]
     originals: dict[str, str] = {}
@@ -86,7 +86,7 @@ def _name_of_whole(item: Input) -> str:
     return _PART_NUMBER.sub("", item.name)
 
 
-def _stored_sample(item: Input) -> Hashable:
+def stored_sample(item: Input) -> Hashable:
     """The size, and bytes from the start, the middle and the end."""
     size = item.size or 0
     try:

@@ -91,3 +91,8 @@ def merge_choices(total: Choice | None, more: Choice | None) -> Choice | None:
     total["subjects"] |= more["subjects"]
     total["letter_ids"] = max(total["letter_ids"], more["letter_ids"], key=len)
     return total
+
+
+def sort_subjects(choice: Choice) -> None:
+    """By name, so that the manifest does not depend on how the work was divided."""
+    choice["subjects"] = dict(sorted(choice["subjects"].items(), key=lambda item: item[1]))

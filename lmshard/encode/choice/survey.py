@@ -71,10 +71,25 @@ class AnswerSurvey:
             self._strays_from_labels = True
 
     def verdict(self) -> AnswerVerdict:
-        best = min(self._credible_ways(), key=lambda way: self._misses[way])
+        best = self._best()
         warnings = [self._warning(best, rival) for rival in self._rivals(best)]
         same_as_default = not self._differences[best, None] and self._misses[best] == self._misses[None]
         return AnswerVerdict(None if same_as_default else best, warnings)
+
+    def objection(self, way: _Way) -> str | None:
+        """For a way that is already decided: an answer that it reads wrongly, if another fits the input better."""
+        best = self._best()
+        if self._misses[way] <= self._misses[best] or not self._differences[best, way]:
+            return None
+        where, answer, places = self._examples[best, way]
+        right, wrong = _letter_at(places[best]), _letter_at(places[way])
+        return (
+            f"In {where}, {answer!r:.40} seems to be {_IN_WORDS[best]}, which gives {right}, but as {_IN_WORDS[way]} "
+            f"it gives {wrong}"
+        )
+
+    def _best(self) -> _Way:
+        return min(self._credible_ways(), key=lambda way: self._misses[way])
 
     def _credible_ways(self) -> list[_Way]:
         ways = list(_WAYS)

@@ -3,21 +3,26 @@
 import dataclasses
 from collections import Counter
 from dataclasses import dataclass
-from typing import get_args
+from itertools import pairwise
+from typing import NamedTuple, get_args
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, fingerprint
+from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, ShardEntry, fingerprint, read_manifest
 from lmshard.format.recipe import PackRecipe
+from lmshard.format.totals import add_packing
 from lmshard.format.writing import check_index
+from lmshard.jobs.appending import open_base
 from lmshard.jobs.check import check_here, check_shards
-from lmshard.jobs.commit import Written, commit
-from lmshard.jobs.pack.tasks import Group, GroupInShard, PlanGroup, SplitReference, WriteRows
+from lmshard.jobs.commit import Written, commit, commit_append
+from lmshard.jobs.pack.append_plan import inherited_recipe, refuse_grown_source, shards_packed
+from lmshard.jobs.pack.tasks import Group, GroupInShard, PlanGroup, SplitReference, WriteRows, source_as_planned
 from lmshard.jobs.request import Request
 from lmshard.jobs.run import Outcome, run_plan
 from lmshard.observer import Observer
 from lmshard.options.commands import PackOptions, Strategy
 from lmshard.read.dataset import Dataset
+from lmshard.read.split import SPLITS
 from lmshard.runner.driver import require_executor
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import SharedInput
@@ -35,10 +40,32 @@ class PackPlan:
     options: PackOptions
     recipe: PackRecipe
     inputs: list[InputEntry]
+    base: str | None = None  # the checksum of the manifest that is added to; `inputs` are then the new ones alone
 
     @property
     def request(self) -> Request:
-        return Request(self.recipe, self.inputs)
+        return Request(self.recipe, self.inputs, append=self.options.append, base=self.base)
+
+
+class _Portion(NamedTuple):
+    """What one run packs of a source: all of it, or for an append the shards that are new."""
+
+    path: str
+    before: list[ShardEntry]
+    shards: list[ShardEntry]
+
+    @classmethod
+    def of(cls, dataset: Dataset, source: Manifest, packed: Manifest | None) -> "_Portion":
+        done = shards_packed(source, packed)
+        return cls(str(dataset.location), source["shards"][:done], source["shards"][done:])
+
+    @property
+    def splits(self) -> list[str]:
+        return [split for split in SPLITS if _of_split(self.shards, split)]
+
+
+def _of_split(shards: list[ShardEntry], split: str) -> list[ShardEntry]:
+    return [shard for shard in shards if (shard["number"] == 0) == (split == "val")]
 
 
 def pack(options: PackOptions, observer: Observer) -> Outcome:
@@ -46,38 +73,56 @@ def pack(options: PackOptions, observer: Observer) -> Outcome:
     dataset, manifest = _open(options)
     if str(options.target.resolved()) == str(dataset.location.resolved()):
         raise LmshardError("pack does not write over the dataset that it reads. Choose another -o.")
+    # A detached run goes on in another working folder.
+    options = dataclasses.replace(options, dataset=str(dataset.location), out=str(options.target))
+    if packed := open_base(options, PackRecipe.command):
+        old = packed.require_manifest("appending")
+        recipe = inherited_recipe(options, packed, dataset)
+        new_inputs = manifest["inputs"][len(old["inputs"]) :]
+        return run_plan(PackPlan(options, recipe, new_inputs, old["checksum"]), build_packed, observer)
+    if not options.overwrite:
+        refuse_grown_source(options.target, dataset)
     recipe = _recipe(options, manifest, options.strategy, _pad_id(options, dataset, manifest))
     if options.overwrite and options.executor == "local" and (options.target / layout.MANIFEST).exists():
         _copied_files(dataset, manifest)  # if the source is damaged, OUT may be the only sound copy of it
         check_here(dataset.location, manifest)
-    # A detached run goes on in another working folder.
-    options = dataclasses.replace(options, dataset=str(dataset.location), out=str(options.target))
     return run_plan(PackPlan(options, recipe, manifest["inputs"]), build_packed, observer)
 
 
 def compare_strategies(options: PackOptions) -> list[Packing]:
-    """What each strategy would give, from the index alone."""
+    """What each strategy would give, from the index alone. An append has one strategy, and only new documents."""
     dataset, manifest = _open(options)
-    check_index(dataset.location, manifest)
+    if packed := open_base(options, PackRecipe.command):
+        recipes = [inherited_recipe(options, packed, dataset)]
+    else:
+        recipes = [_recipe(options, manifest, strategy, dataset.pad_id) for strategy in get_args(Strategy)]
+    portion = _Portion.of(dataset, manifest, packed.manifest if packed else None)
+    check_index(dataset.location, {**manifest, "shards": portion.shards})
     reports = []
-    for strategy in get_args(Strategy):
-        recipe = _recipe(options, manifest, strategy, dataset.pad_id)
-        groups = {split: [work.preview() for work in _planning(recipe, dataset, split)] for split in dataset.splits}
-        reports.append(_report(recipe, manifest, groups))
+    for recipe in recipes:
+        groups = {split: [work.preview() for work in _planning(recipe, portion, split)] for split in portion.splits}
+        reports.append(_report(recipe, portion, groups))
     return reports
 
 
 def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
     recipe = plan.recipe
-    dataset, source = _open(plan.options)
-    files = _copied_files(dataset, source)
-    check_shards(dataset.location, source, stages)
-    groups = _plan_groups(recipe, dataset, stages)
-    packing = _report(recipe, source, groups)
-    if not packing["rows"]:
+    dataset, _ = _open(plan.options)
+    source = source_as_planned(dataset, recipe.dataset)
+    old = read_manifest(plan.options.target) if plan.base else None
+    portion = _Portion.of(dataset, source, old)
+    files = {} if old else _copied_files(dataset, source)
+    check_shards(dataset.location, {**source, "shards": portion.shards}, stages)
+    groups = _plan_groups(recipe, portion, stages)
+    packing = _report(recipe, portion, groups)
+    if not packing["rows"] and not old:
         raise BadInput(f"At --seq-len {recipe.seq_len} every document is dropped. Raise it, or pass --overlong split.")
-    for split in dataset.splits:
-        if not _rows(groups[split], recipe.seq_len):
+    for split in portion.splits:
+        if _rows(groups[split], recipe.seq_len):
+            continue
+        if old:
+            stages.observer.warn("Every new document was dropped, so no row is added.")
+        else:
             stages.observer.warn(f"Every document of the {split} split was dropped, so the packed dataset has none.")
     folder = str(stages.workspace.folder)
     writing = [task for split in groups for task in _writing(recipe, dataset, split, groups[split], folder)]
@@ -94,12 +139,16 @@ def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
         "choice": None,
         "inputs": source["inputs"],
     }
+    if old:
+        assert old["packing"]
+        contents["packing"] = add_packing(old["packing"], packing)
+        return commit_append(plan.options.target, stages.workspace, old, contents, shards)
     return commit(plan.options.target, stages.workspace, contents, shards, files)
 
 
 def _copied_files(dataset: Dataset, manifest: Manifest) -> dict[str, bytes]:
     """Each is checked as it is read."""
-    return {name: dataset.read_file(name) for name in manifest["files"] if name != layout.BAD_RECORDS}
+    return {name: dataset.read_file(name) for name in manifest["files"] if not layout.is_bad_records_file(name)}
 
 
 def _open(options: PackOptions) -> tuple[Dataset, Manifest]:
@@ -123,6 +172,8 @@ def _pad_id(options: PackOptions, dataset: Dataset, manifest: Manifest) -> int:
 
 
 def _recipe(options: PackOptions, source: Manifest, strategy: Strategy, pad_id: int) -> PackRecipe:
+    if options.seq_len is None:
+        raise LmshardError("There is no packed dataset to append to yet, and so no length to take. Pass --seq-len.")
     if strategy == "concat":
         overlong = "split"
     else:  # the second piece of a conversation would be an answer without its question
@@ -140,23 +191,25 @@ def _recipe(options: PackOptions, source: Manifest, strategy: Strategy, pad_id: 
     )
 
 
-def _planning(recipe: PackRecipe, dataset: Dataset, name: str, folder: str = "") -> list[PlanGroup]:
+def _planning(recipe: PackRecipe, portion: _Portion, split: str, folder: str = "") -> list[PlanGroup]:
     """A task for each group of a split's documents."""
-    split = dataset.split(name)
-    documents = len(split.index)
+    before, shards = _of_split(portion.before, split), _of_split(portion.shards, split)
+    if not shards:
+        return []
+    documents = sum(shard["documents"] for shard in shards)
     by_documents = -(-documents // recipe.group_documents)
-    by_rows = -(-len(split.tokens) // (recipe.seq_len * _GROUP_ROWS))
+    by_rows = -(-sum(shard["tokens"] for shard in shards) // (recipe.seq_len * _GROUP_ROWS))
     count = min(documents, max(by_documents, by_rows))
-    source = SplitReference(str(dataset.location), recipe.dataset, name)
-    return [
-        PlanGroup(source, documents * number // count, documents * (number + 1) // count, recipe, folder)
-        for number in range(count)
-    ]
+    first_document = sum(shard["documents"] for shard in before)
+    first_token = sum(shard["tokens"] for shard in before)
+    edges = [first_document + documents * number // count for number in range(count + 1)]
+    source = SplitReference(portion.path, recipe.dataset, split)
+    return [PlanGroup(source, first, last, recipe, folder, first_token) for first, last in pairwise(edges)]
 
 
-def _plan_groups(recipe: PackRecipe, dataset: Dataset, stages: Stages) -> Groups:
+def _plan_groups(recipe: PackRecipe, portion: _Portion, stages: Stages) -> Groups:
     groups: Groups = {"val": [], "train": []}
-    works = [work for split in groups for work in _planning(recipe, dataset, split, str(stages.workspace.folder))]
+    works = [work for split in groups for work in _planning(recipe, portion, split, str(stages.workspace.folder))]
     # A run that found nothing to pack may be followed by one with other options, which must not reuse its tasks.
     key = fingerprint(dataclasses.replace(recipe, tokenize=None).stored())
     assignments = []
@@ -204,7 +257,7 @@ def _writing(recipe: PackRecipe, dataset: Dataset, split: str, groups: list[Grou
     return assignments
 
 
-def _report(recipe: PackRecipe, source: Manifest, groups: Groups) -> Packing:
+def _report(recipe: PackRecipe, portion: _Portion, groups: Groups) -> Packing:
     rows = sum(_rows(of_split, recipe.seq_len) for of_split in groups.values())
     every_group = [group for of_split in groups.values() for group in of_split]
     packed = sum(group.packed_tokens for group in every_group)
@@ -217,7 +270,7 @@ def _report(recipe: PackRecipe, source: Manifest, groups: Groups) -> Packing:
         "pad_id": recipe.pad_token,
         "rows": rows,
         "fill": packed / max(1, rows * recipe.seq_len),
-        "input_tokens": source["accounting"]["tokens"],
+        "input_tokens": sum(shard["tokens"] for shard in portion.shards),
         "packed_tokens": packed,
         "padded_tokens": rows * recipe.seq_len - packed,
         "cut_tokens": losses["cut_tokens"],

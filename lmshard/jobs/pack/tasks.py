@@ -10,6 +10,7 @@ from msgspec import Struct
 from lmshard.errors import LmshardError
 from lmshard.format.arrays import map_array
 from lmshard.format.layout import PACKED_INDEX, Array
+from lmshard.format.manifest import Manifest, state_with_checksum
 from lmshard.format.recipe import PackRecipe
 from lmshard.format.writing import write_array
 from lmshard.jobs.commit import Written, write_shard
@@ -42,9 +43,16 @@ class SplitReference(Struct, frozen=True):
 @functools.lru_cache(maxsize=1)
 def _open(path: str, checksum: str) -> Dataset:
     dataset = Dataset(path)
-    if dataset.require_manifest("packing")["checksum"] != checksum:
-        raise LmshardError(f"{path} changed while it was being packed. Pack again with --overwrite.")
+    source_as_planned(dataset, checksum)
     return dataset
+
+
+def source_as_planned(dataset: Dataset, checksum: str) -> Manifest:
+    """An append to the source does no harm: its documents keep their places."""
+    source = state_with_checksum(dataset.require_manifest("packing"), checksum)
+    if source is None:
+        raise LmshardError(f"{dataset.location} changed while it was being packed. Pack again with --overwrite.")
+    return source
 
 
 class Group(Struct):
@@ -63,6 +71,7 @@ class PlanGroup(Struct, frozen=True):
     last: int
     recipe: PackRecipe
     folder: str
+    origin: int = 0  # the token with which this run's first row begins
 
     def preview(self) -> Group:
         """The result of `run`, with nothing written."""
@@ -91,7 +100,7 @@ class PlanGroup(Struct, frozen=True):
         lengths = entries["end"] - entries["start"]
         first_trained = entries["first_trained"] if "first_trained" in (entries.dtype.names or ()) else None
         key = derive_key(recipe.seed, self.source.split, self.first)
-        before = int(entries["start"][0])
+        before = int(entries["start"][0]) - self.origin
         return place(lengths, first_trained, recipe.seq_len, recipe.strategy, recipe.overlong, key, before)
 
     def _group(self, placement: Placement) -> Group:

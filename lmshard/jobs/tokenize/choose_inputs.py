@@ -20,6 +20,14 @@ _HUB_OPTIONS = ("subset", "split", "revision", "download")
 
 def choose_inputs(options: TokenizeOptions, observer: Observer) -> tuple[list[Input], list[Input]]:
     """The inputs, and those of --val-input."""
+    inputs, val_inputs = find_inputs(options, observer)
+    inputs = _without_held_out(inputs, val_inputs, observer)
+    warn_of_doubts(inputs, val_inputs, observer)
+    return inputs, val_inputs
+
+
+def find_inputs(options: TokenizeOptions, observer: Observer) -> tuple[list[Input], list[Input]]:
+    """All that INPUT names, and all that --val-input does."""
     finder = _finder(options, options.split, observer)
     with_splits = [text for text in options.inputs if finder.has_splits(text)]
     hub_flags = [f"--{name}" for name in _HUB_OPTIONS if getattr(options, name)]
@@ -32,14 +40,17 @@ def choose_inputs(options: TokenizeOptions, observer: Observer) -> tuple[list[In
             val_inputs += _finder(options, text, observer).find(with_splits)
         else:
             val_inputs += finder.find([text])
-    inputs = _without_held_out(inputs, val_inputs, observer)
+    return inputs, val_inputs
+
+
+def warn_of_doubts(inputs: list[Input], val_inputs: list[Input], observer: Observer) -> None:
+    """About files that will be read."""
     _warn_of_look_alikes(inputs, val_inputs, observer)
     _warn_of_empty(inputs, observer)
     _warn_of_repeated(inputs, observer)
     _warn_of_repeated(val_inputs, observer)
     _warn_of_twins([*inputs, *val_inputs], observer)
     _warn_of_leftovers([*inputs, *val_inputs], observer)
-    return inputs, val_inputs
 
 
 def warn_of_held_out(inputs: list[Input], options: TokenizeOptions, observer: Observer) -> None:

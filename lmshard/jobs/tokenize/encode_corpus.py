@@ -8,15 +8,15 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from lmshard.encode.choice.encoder import merge_choices
+from lmshard.encode.choice.encoder import merge_choices, sort_subjects
 from lmshard.encode.documents import EncoderSettings
 from lmshard.encode.engine import REFERENCE
 from lmshard.encode.kinds import load_encoder
-from lmshard.format import layout
 from lmshard.format.events import count_bad
 from lmshard.format.manifest import Accounting, Choice, EngineEntry
 from lmshard.jobs.commit import publish
 from lmshard.jobs.ownership import OwnedFiles
+from lmshard.jobs.tokenize.digests import DigestTable
 from lmshard.jobs.tokenize.encode_unit import EncodeUnit, Limits, UnitSummary
 from lmshard.jobs.tokenize.ledger import EngineMismatch, Ledger
 from lmshard.jobs.tokenize.parts import PartStore, Slice, part_names
@@ -40,10 +40,12 @@ class Corpus(Struct):
     examples: dict[str, str] = {}  # by reason
 
 
-def encode_corpus(plan: TokenizePlan, settings: EncoderSettings, store: PartStore, stages: Stages) -> Corpus:
-    """If the fast engine is caught out, everything is encoded again by the reference."""
+def encode_corpus(
+    plan: TokenizePlan, settings: EncoderSettings, store: PartStore, stages: Stages, validation: DigestTable | None
+) -> Corpus:
+    """Copies of `validation` are left out. If the fast engine is caught out, the reference encodes everything again."""
     try:
-        return _CorpusEncoder(plan, settings, store, stages).run()
+        return _CorpusEncoder(plan, settings, store, stages, validation).run()
     except EngineMismatch as mismatch:
         stages.workspace.revise("fallback", str(mismatch))
         stages.workspace.free(stages.workspace.parts.names())
@@ -53,7 +55,7 @@ def encode_corpus(plan: TokenizePlan, settings: EncoderSettings, store: PartStor
                 "once. Run the command again, with --engine reference."
             ) from None
         stages.observer.warn(f"Starting again with the slower reference engine: {mismatch}.")
-        return _CorpusEncoder(plan, settings, store, stages).run()
+        return _CorpusEncoder(plan, settings, store, stages, validation).run()
 
 
 def free_unused_parts(corpus: Corpus, stages: Stages) -> None:
@@ -63,7 +65,15 @@ def free_unused_parts(corpus: Corpus, stages: Stages) -> None:
 
 
 class _CorpusEncoder:
-    def __init__(self, plan: TokenizePlan, settings: EncoderSettings, store: PartStore, stages: Stages) -> None:
+    def __init__(
+        self,
+        plan: TokenizePlan,
+        settings: EncoderSettings,
+        store: PartStore,
+        stages: Stages,
+        validation: DigestTable | None,
+    ) -> None:
+        self._validation = validation
         self._plan = plan
         self._settings = settings
         self._store = store
@@ -81,26 +91,29 @@ class _CorpusEncoder:
         self._tokenizer = workspace.folder / f"tokenizer-{xxhash.xxh3_64_hexdigest(text)}.json"
         if not self._tokenizer.exists():
             self._tokenizer.write(text)
-        self._part_tokens = min(options.sizes.part_tokens, max(options.shard_tokens, _SMALLEST_PART))
+        self._part_tokens = min(options.sizes.part_tokens, max(plan.recipe.shard_tokens, _SMALLEST_PART))
         # A unit is known by what decides its parts, so a run on a repaired file reuses the units of all the others.
         self._shared_identity = msgspec.json.encode(
             [self._tokenizer.name, plan.reading, settings, self._part_tokens, fallback]
         )
 
     def run(self) -> Corpus:
-        options, plan = self._plan.options, self._plan
-        train = self._encode("encode", plan.inputs, 0, Limits(options.skip_docs, options.max_docs, options.max_tokens))
+        plan = self._plan
+        train = self._encode("encode", plan.inputs, 0, plan.limits)
+        if plan.base and self._ledger.full:
+            raise BadInput(plan.past_limits)
         val = self._encode("encode-val", plan.val_inputs, len(plan.inputs), Limits())
         accounting = self._ledger.accounting()
         self._check_bad_records(accounting)
-        if not train or (plan.val_inputs and not val):
+        # An append may find nothing to keep. Its inputs are recorded all the same, so that the next passes over them.
+        if not plan.base and (not train or (plan.val_inputs and not val)):
             skipped = ", ".join(f"{count:,} {reason}" for reason, count in accounting["skipped"].items()) or "none"
             raise BadInput(
                 f"No documents are left of {'--val-input' if train else 'the input'} (records skipped: {skipped}). "
                 "Check the files, --text-field, --skip-docs and --max-tokens."
             )
         if self._choice:
-            self._choice["subjects"] = dict(sorted(self._choice["subjects"].items(), key=lambda item: item[1]))
+            sort_subjects(self._choice)
         return Corpus(train, val, accounting, self._engine, self._choice, self._ledger.examples)
 
     def _encode(self, stage: str, inputs: Sequence[Input], file_base: int, limits: Limits) -> list[Slice]:
@@ -146,6 +159,7 @@ class _CorpusEncoder:
             stop_on_bad=options.on_error == "fail",
             part_tokens=self._part_tokens,
             part_documents=options.sizes.part_documents,
+            validation=self._validation,
         )
         return Assignment(work, max(1, unit.size), key, here=unit.inputs[0].pipe, subject=_files_of(unit))
 
@@ -164,11 +178,12 @@ class _CorpusEncoder:
 
     def _check_bad_records(self, accounting: Accounting) -> None:
         bad, records = count_bad(accounting["skipped"]), accounting["records"]
-        listing = self._plan.options.target / layout.BAD_RECORDS
+        name = self._plan.bad_records
+        listing = self._plan.options.target / name
         owned = OwnedFiles(self._plan.options.target)
-        owned.withdraw(layout.BAD_RECORDS)
+        owned.withdraw(name)
         if bad:
-            owned.reserve([layout.BAD_RECORDS])
+            owned.reserve([name])
             publish(self._stages.workspace, listing, self._ledger.bad_record_lines())
         most = self._plan.options.max_errors
         is_count = most > 1

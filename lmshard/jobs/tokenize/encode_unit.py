@@ -15,12 +15,15 @@ from lmshard.encode.kinds import load_encoder
 from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Choice
+from lmshard.jobs.tokenize.digests import DigestTable, without_validation
 from lmshard.jobs.tokenize.parts import FileEvent, PartStore, count_records, finish_part, laid_end_to_end
 from lmshard.runner.task import Report
 from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
 from lmshard.sources.records import Records
 from lmshard.sources.selection import field_names
+
+_SKIPPED_WITH_FIELD = ("blank", "null", "empty_answer", "in_validation")
 
 
 class Limits(Struct, frozen=True):
@@ -90,6 +93,7 @@ class EncodeUnit(Struct, frozen=True):
     stop_on_bad: bool
     part_tokens: int
     part_documents: int
+    validation: DigestTable | None = None  # documents to leave out
 
     def run(self, report: Report) -> UnitSummary:
         """Faults are returned, not raised: only the driver knows whether they lie before the end of the run."""
@@ -100,6 +104,8 @@ class EncodeUnit(Struct, frozen=True):
             try:
                 for file, batch, bytes_read in self._batches(summary.files):
                     encoded = encoder.encode(batch.rows, batch.values, engine)
+                    if self.validation:
+                        encoded = without_validation(encoded, self.validation)
                     events = _events(batch, encoded)
                     _tally(summary.files[file], batch, encoded, events)
                     writer.add(file, encoded, events)
@@ -139,7 +145,7 @@ def _events(batch: RecordBatch, encoded: Encoded) -> list[Event]:
 
 def _tally(file: FileSummary, batch: RecordBatch, encoded: Encoded, events: list[Event]) -> None:
     reasons = Counter(event.reason for event in events)
-    file.with_field += len(encoded.rows) + reasons["blank"] + reasons["null"] + reasons["empty_answer"]
+    file.with_field += len(encoded.rows) + sum(reasons[reason] for reason in _SKIPPED_WITH_FIELD)
     file.without_field += reasons["missing_field"]
     if reasons["missing_field"] and not file.fields:
         whole_records = (value for value in batch.values if isinstance(value, dict))

@@ -13,6 +13,7 @@ from lmshard.encode.kinds import new_encoder, settings_of
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.events import RUNAWAY_TEMPLATE, is_bad
+from lmshard.jobs.tokenize.encode_unit import Limits
 from lmshard.jobs.tokenize.plan import TokenizePlan
 from lmshard.jobs.tokenize.shuffle import passes
 from lmshard.runner.executors.cpus import usable_cpus
@@ -99,34 +100,44 @@ def _evenly_ordered(count: int) -> list[int]:
     return sorted(range(count), key=lambda number: f"{number:08b}"[::-1])
 
 
+def _shares(whole: _Amounts, limits: Limits) -> tuple[float, float]:
+    """How much of the input the limits skip, and how much they keep."""
+    skipped = min(1, limits.skip / whole.documents)
+    kept = 1 - skipped
+    if limits.documents:
+        kept = min(kept, limits.documents / whole.documents)
+    if limits.tokens:
+        kept = min(kept, limits.tokens / whole.tokens)
+    return skipped, kept
+
+
 def estimate(plan: TokenizePlan) -> dict[str, Any]:
-    options, inputs, kind = plan.options, plan.all_inputs, plan.recipe.kind
+    """For an append, of the new data alone."""
+    options, inputs, recipe, limits = plan.options, plan.all_inputs, plan.recipe, plan.limits
+    kind = recipe.kind
     if unknown := next((item for item in inputs if item.size is None), None):
         raise LmshardError(f"The size of {unknown.name} is unknown, so nothing can be predicted. Try --max-docs.")
     sampler = _Sampler(plan)
-    whole = sampler.totals(inputs)
-    if not whole.documents:
+    whole = sampler.totals(inputs) if inputs else _Amounts()
+    if inputs and not whole.documents:
         raise LmshardError("The samples hold no documents. Check the files and --text-field.")
 
-    skipped_share = min(1, options.skip_docs / whole.documents)
-    kept_share = 1 - skipped_share
-    if options.max_docs:
-        kept_share = min(kept_share, options.max_docs / whole.documents)
-    if options.max_tokens:
-        kept_share = min(kept_share, options.max_tokens / whole.tokens)
+    skipped_share, kept_share = _shares(whole, limits) if inputs else (0, 1)
+    if plan.base and kept_share < 1:
+        raise LmshardError(f"To judge by a sample: {plan.past_limits}")
     tokens = round(whole.tokens * kept_share)
     documents = round(whole.documents * kept_share)
 
     target = plan.validation_target(tokens)
     val_tokens = tokens if target is None else target
-    train_shards = -(-max(0, tokens - val_tokens) // options.shard_tokens)
+    train_shards = -(-max(0, tokens - val_tokens) // recipe.shard_tokens)
     val_shards = 1 if val_tokens or plan.val_inputs else 0
 
     workers = options.workers or usable_cpus()
     token_bytes = np.dtype(plan.recipe.dtype).itemsize + (1 if layout.has_masks(kind) else 0)
     size = tokens * token_bytes + documents * layout.index_dtype(kind).itemsize
-    in_flight = min(size, workers * options.shard_tokens * token_bytes)
-    copies = 2 + (passes(tokens, documents, options.sizes) if options.shuffle else 0)  # parts and shards are two
+    in_flight = min(size, workers * recipe.shard_tokens * token_bytes)
+    copies = 2 + (passes(tokens, documents, options.sizes) if recipe.shuffle else 0)  # parts and shards are two
     seconds = whole.seconds * (skipped_share + kept_share) + copies * size / _COPY_BYTES_A_SECOND
     return {
         "files": len(inputs),
@@ -138,8 +149,9 @@ def estimate(plan: TokenizePlan) -> dict[str, Any]:
         "documents": documents,
         "shards": train_shards + val_shards,
         "output_bytes": size,
-        "peak_disk_bytes": 2 * size if options.shuffle else size + in_flight,
+        "peak_disk_bytes": 2 * size if recipe.shuffle else size + in_flight,
         "workers": workers,
         "seconds": round(sampler.loading_seconds + seconds / workers, 1),
         "bad_records_in_sample": sampler.bad_records,
+        "append": plan.base is not None,
     }

@@ -1,24 +1,32 @@
 """The tokenize job: encode, split, shuffle, assemble, commit."""
 
+import copy
 import dataclasses
 import json
 import os
 import time
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from lmshard.display.phrases import counted
+from lmshard.encode.choice.encoder import merge_choices, sort_subjects
 from lmshard.encode.kinds import settings_of
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.events import UNSTORED_NOTES, count_bad, notice_of
-from lmshard.format.manifest import Accounting, Contents, Manifest, TokenizerEntry
+from lmshard.format.manifest import Accounting, Contents, Manifest, TokenizerEntry, read_manifest
 from lmshard.format.recipe import TokenizeRecipe
-from lmshard.jobs.commit import commit
+from lmshard.format.totals import add_accounting
+from lmshard.jobs.appending import open_base
+from lmshard.jobs.commit import commit, commit_append
 from lmshard.jobs.run import Outcome, run_plan
+from lmshard.jobs.tokenize.append_plan import plan_append
 from lmshard.jobs.tokenize.assemble import assemble
+from lmshard.jobs.tokenize.digests import digest_validation
 from lmshard.jobs.tokenize.encode_corpus import Corpus, encode_corpus, free_unused_parts
 from lmshard.jobs.tokenize.parts import PartStore, part_names, total_tokens
-from lmshard.jobs.tokenize.plan import TokenizePlan, make_plan
+from lmshard.jobs.tokenize.plan import CORPUS, TokenizePlan, make_plan
 from lmshard.jobs.tokenize.shuffle import shuffle
 from lmshard.jobs.tokenize.validation import Division, split_head, split_sample
 from lmshard.observer import Observer
@@ -26,6 +34,7 @@ from lmshard.options.commands import TokenizeOptions
 from lmshard.runner.driver import require_executor
 from lmshard.runner.stages import Stages
 from lmshard.runner.workspace import Workspace
+from lmshard.storage import Location
 
 _SHORT_RUN_BYTES = 1 << 30
 _NOTABLE_TOKENS = 10_000  # a small corpus overshoots its validation target by less, with any ordinary document
@@ -33,10 +42,16 @@ _NOTABLE_TOKENS = 10_000  # a small corpus overshoots its validation target by l
 
 def tokenize(options: TokenizeOptions, observer: Observer) -> Outcome:
     require_executor(options)
-    plan = make_plan(options, observer)
+    plan = plan_run(options, observer)
     if options.detach and not plan.request.repeatable:
         raise LmshardError("A run on standard input or a pipe cannot detach. Save the input to a file first.")
     return run_plan(plan, build_dataset, observer)
+
+
+def plan_run(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
+    if dataset := open_base(options, TokenizeRecipe.command):
+        return plan_append(options, dataset, observer)
+    return make_plan(options, observer)
 
 
 def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
@@ -45,18 +60,33 @@ def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
     settings = settings_of(recipe, plan.templates)
     store = _part_store(plan, stages)
 
-    corpus = stages.once("corpus", Corpus, lambda: encode_corpus(plan, settings, store, stages))
+    old = read_manifest(options.target) if plan.base else None
+    validation = digest_validation(options.target, old, stages) if old else None
+    corpus = stages.once(CORPUS, Corpus, lambda: encode_corpus(plan, settings, store, stages, validation))
     free_unused_parts(corpus, stages)
     division = stages.once("splits", Division, lambda: _divide(plan, corpus, store, stages))
     train, val = division.train, division.val
     workspace.free(part_names(corpus.train) - part_names(train, val))
+    if old:  # the index numbers the new inputs after the old ones
+        train = [replace(piece, file_base=piece.file_base + len(old["inputs"])) for piece in train]
     train_store = store
-    if options.shuffle and train:
-        train = shuffle(store, train, options.seed, options.sizes, part_names(val), stages)
+    if recipe.shuffle and train:
+        train = shuffle(store, train, recipe.seed, options.sizes, part_names(val), stages)
         train_store = store.of_runs()
-    shards = assemble(train_store, train, store, val, options.shard_tokens, stages)
+    shards = assemble(train_store, train, store, val, recipe.shard_tokens, stages)
 
-    contents: Contents = {
+    if old:
+        manifest = commit_append(options.target, workspace, old, _grown_contents(old, plan, corpus), shards)
+    else:
+        manifest = commit(options.target, workspace, _contents(plan, recipe, corpus), shards, _files(plan))
+    _warn_of_records(corpus, options.target / plan.bad_records, stages.observer)
+    if not shards:
+        stages.observer.warn("No document is left of the new files. They count as held, and will not be read again.")
+    return manifest
+
+
+def _contents(plan: TokenizePlan, recipe: TokenizeRecipe, corpus: Corpus) -> Contents:
+    return {
         "kind": recipe.kind,
         "dtype": recipe.dtype,
         "options": recipe.stored(),
@@ -67,17 +97,38 @@ def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
         "choice": corpus.choice,
         "inputs": plan.request.inputs,
     }
+
+
+def _grown_contents(old: Manifest, plan: TokenizePlan, corpus: Corpus) -> Contents:
+    choice = merge_choices(copy.deepcopy(old["choice"]), corpus.choice)
+    if choice:
+        sort_subjects(choice)
+    engine = corpus.engine  # the last run's, so that the next append avoids a fast engine that was caught out
+    if engine["name"] == old["engine"]["name"] and not engine["fallback"]:
+        engine = old["engine"]
+    return {
+        "kind": old["kind"],
+        "dtype": old["dtype"],
+        "options": old["options"],
+        "tokenizer": old["tokenizer"],
+        "engine": engine,
+        "accounting": add_accounting(old["accounting"], _stored(corpus.accounting)),
+        "packing": None,
+        "choice": choice,
+        "inputs": [*old["inputs"], *plan.request.inputs],
+    }
+
+
+def _files(plan: TokenizePlan) -> dict[str, bytes]:
     files = {layout.TOKENIZER: plan.tokenizer.text.encode()}
     if plan.templates:
         files[layout.CHAT_TEMPLATES] = json.dumps(plan.templates, indent=1).encode()
-    manifest = commit(options.target, workspace, contents, shards, files)
-    _warn_of_records(corpus, options, stages.observer)
-    return manifest
+    return files
 
 
 def _with_template_time(plan: TokenizePlan, workspace: Workspace) -> TokenizeRecipe:
-    """A template that prints the date gets the same one on every worker, and on every resume."""
-    if not any("strftime_now" in source for source in plan.templates.values()):
+    """A template that prints the date gets the same one on every worker, on every resume and in every append."""
+    if plan.recipe.template_time or not any("strftime_now" in source for source in plan.templates.values()):
         return plan.recipe
     now = datetime.fromtimestamp(int(os.environ.get("SOURCE_DATE_EPOCH") or time.time()))
     return dataclasses.replace(plan.recipe, template_time=workspace.settle("template_time", now.isoformat()))
@@ -152,7 +203,7 @@ def _tokenizer_entry(plan: TokenizePlan) -> TokenizerEntry:
     }
 
 
-def _warn_of_records(corpus: Corpus, options: TokenizeOptions, observer: Observer) -> None:
+def _warn_of_records(corpus: Corpus, listing: Location, observer: Observer) -> None:
     skipped, notes = corpus.accounting["skipped"], corpus.accounting["notes"]
     noted = "record" if "extra_documents" in corpus.accounting else "document"  # notes count records
     for reason, count in (skipped | notes).items():
@@ -163,4 +214,4 @@ def _warn_of_records(corpus: Corpus, options: TokenizeOptions, observer: Observe
                 sentences.insert(1, f"The first is {corpus.examples[reason]}")
             observer.warn(". ".join(filter(None, sentences)) + ".")
     if bad := count_bad(skipped):
-        observer.warn(f"Skipped {counted(bad, 'bad record')}, listed in {options.target / layout.BAD_RECORDS}.")
+        observer.warn(f"Skipped {counted(bad, 'bad record')}, listed in {listing}.")

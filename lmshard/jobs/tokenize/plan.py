@@ -11,10 +11,12 @@ from lmshard.encode.kinds import KINDS, RecordKind, Templates
 from lmshard.encode.record import ChoiceFields, chat_fields_of, choice_fields_of, guess_kind, telling_columns
 from lmshard.encode.tokenizer import resolve_tokenizer
 from lmshard.errors import LmshardError
+from lmshard.format import layout
 from lmshard.format.layout import KindName, token_dtype
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.request import Request
 from lmshard.jobs.tokenize.choose_inputs import choose_inputs, warn_of_held_out
+from lmshard.jobs.tokenize.encode_unit import Limits
 from lmshard.jobs.tokenize.survey_questions import require_context_field, with_answers_decided
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
@@ -24,7 +26,17 @@ from lmshard.sources.identity import entry_of
 from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.records import Records
 
+CORPUS = "corpus"  # the name under which a run keeps the result of encoding
 _FILES_TO_GUESS_BY = 8
+
+
+@dataclass(frozen=True)
+class Base:
+    """The dataset that an append adds to."""
+
+    checksum: str  # of its manifest
+    appends: int  # that it has had
+    limits: Limits  # an append that meets these has passed the dataset's own
 
 
 @dataclass(frozen=True)
@@ -35,6 +47,28 @@ class TokenizePlan:
     tokenizer: Description
     templates: Templates
     recipe: TokenizeRecipe
+    base: Base | None = None  # with one, `inputs` are the new ones alone
+
+    @property
+    def limits(self) -> Limits:
+        if self.base:
+            return self.base.limits
+        return Limits(self.recipe.skip_docs, self.recipe.max_docs, self.recipe.max_tokens)
+
+    @property
+    def past_limits(self) -> str:
+        """Why an append that meets its limits is refused."""
+        limits = {"--max-docs": self.recipe.max_docs, "--max-tokens": self.recipe.max_tokens}
+        flags = " and ".join(f"{flag} {limit}" for flag, limit in limits.items() if limit is not None)
+        return (
+            f"{self.options.target} was made with {flags}, and the new files would take it past that, so none is "
+            "added. Tokenize them into another -o, and give the loader both datasets."
+        )
+
+    @property
+    def bad_records(self) -> str:
+        """The name of this run's list."""
+        return layout.bad_records_file(self.base.appends + 1 if self.base else 0)
 
     @property
     def kind(self) -> RecordKind:
@@ -42,7 +76,7 @@ class TokenizePlan:
 
     @cached_property
     def all_inputs(self) -> list[Input]:
-        """As the manifest and the index number them."""
+        """In the order of the manifest."""
         return [*self.inputs, *self.val_inputs]
 
     @cached_property
@@ -53,11 +87,19 @@ class TokenizePlan:
     def request(self) -> Request:
         entries = [entry_of(item) for item in self.all_inputs]
         repeatable = not any(item.pipe for item in self.all_inputs)
-        return Request(self.recipe, entries, repeatable, self.tokenizer.matching_rules)
+        return Request(
+            self.recipe,
+            entries,
+            repeatable,
+            self.tokenizer.matching_rules,
+            append=self.options.append,
+            base=self.base.checksum if self.base else None,
+            reusable_until=CORPUS,
+        )
 
     def validation_target(self, tokens: int) -> int | None:
         """How many of so many input tokens should go to shard 0. None if every document should."""
-        if self.val_inputs:
+        if self.val_inputs or self.base:
             return 0
         if self.options.val_tokens is not None:
             return self.options.val_tokens

@@ -22,16 +22,30 @@ def with_answers_decided(
 ) -> TokenizeRecipe:
     if recipe.answer_as:
         return recipe
+    verdict = _survey(recipe, inputs, reading).verdict()
+    for warning in verdict.warnings:
+        observer.warn(warning)
+    return dataclasses.replace(recipe, answer_as=verdict.answer_as)
+
+
+def require_same_answers(recipe: TokenizeRecipe, inputs: list[Input], reading: Reading) -> None:
+    """An append reads answers as the dataset did, which would go wrong in silence if the new files count otherwise."""
+    if objection := _survey(recipe, inputs, reading).objection(recipe.answer_as):
+        insist = f", or pass --answer-as {recipe.answer_as} if that reading is right" if recipe.answer_as else ""
+        raise LmshardError(
+            f"The new files do not write their answers as the dataset's did. {objection}. Rewrite the answers, or "
+            f"tokenize these files into another -o{insist}."
+        )
+
+
+def _survey(recipe: TokenizeRecipe, inputs: list[Input], reading: Reading) -> AnswerSurvey:
     survey = AnswerSurvey(ChoiceFields.named_by(recipe))
     is_limited = recipe.max_docs is not None or recipe.max_tokens is not None  # the input may then have no end
     for count, (item, row, record) in enumerate(_records(inputs, reading), 1):
         survey.add(record, item.name, row)
         if count % _ENOUGH_RECORDS == 0 and (is_limited or not survey.verdict().warnings):
             break
-    verdict = survey.verdict()
-    for warning in verdict.warnings:
-        observer.warn(warning)
-    return dataclasses.replace(recipe, answer_as=verdict.answer_as)
+    return survey
 
 
 def require_context_field(field: str, inputs: list[Input], reading: Reading) -> None:

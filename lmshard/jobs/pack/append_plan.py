@@ -1,0 +1,56 @@
+"""What `pack --append` decides before it runs: the recipe, and which of the source's shards are new."""
+
+import dataclasses
+
+from lmshard.errors import LmshardError
+from lmshard.format import layout
+from lmshard.format.manifest import Manifest, read_manifest, state_with_checksum
+from lmshard.format.recipe import PackRecipe
+from lmshard.jobs.appending import Conflict, refuse_conflicts, stored_recipe
+from lmshard.options.commands import PackOptions
+from lmshard.options.declare import flag_of
+from lmshard.read.dataset import Dataset
+from lmshard.storage import Location
+
+_STORED_AS_GIVEN = ("seq_len", "strategy", "overlong", "shard_tokens", "seed")
+
+
+def inherited_recipe(options: PackOptions, packed: Dataset, dataset: Dataset) -> PackRecipe:
+    """The recipe of `packed`, for the source as it is now."""
+    source = dataset.require_manifest("packing")
+    recipe = stored_recipe(PackRecipe, packed)
+    if state_with_checksum(source, recipe.dataset) is None:
+        raise LmshardError(
+            f"{dataset.location} is not the dataset that {packed.location} was packed from, nor that dataset with "
+            "more appended. Name that one, choose another -o, or pass --overwrite in place of --append."
+        )
+    conflicts = [
+        Conflict.of(flag_of(name), getattr(recipe, name), getattr(options, name))
+        for name in _STORED_AS_GIVEN
+        if name in options.given and getattr(options, name) != getattr(recipe, name)
+    ]
+    if options.pad_token is not None and dataset.tokenizer.token_to_id(options.pad_token) != recipe.pad_token:
+        conflicts.append(Conflict("--pad-token", f"the id {recipe.pad_token}", repr(options.pad_token)))
+    refuse_conflicts(packed.location, conflicts)
+    return dataclasses.replace(recipe, dataset=source["checksum"])
+
+
+def shards_packed(source: Manifest, packed: Manifest | None) -> int:
+    """How many of the source's shards, the first ones, `packed` has rows for."""
+    if packed is None:
+        return 0
+    as_packed = state_with_checksum(source, packed["options"]["dataset"])
+    assert as_packed
+    return len(as_packed["shards"])
+
+
+def refuse_grown_source(out: Location, dataset: Dataset) -> None:
+    """For a run without --append, which would otherwise hear only that the dataset differs."""
+    if not (out / layout.MANIFEST).exists():
+        return
+    packed_from = read_manifest(out)["options"].get("dataset")
+    if any(earlier["checksum"] == packed_from for earlier in dataset.require_manifest("packing").get("earlier", [])):
+        raise LmshardError(
+            f"{dataset.location} has grown since {out} was packed from it. Pass --append to add rows for the new "
+            "documents, or --overwrite to pack all of it again."
+        )
