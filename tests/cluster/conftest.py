@@ -1,11 +1,12 @@
 """Real clusters. They start only where loopback is the whole network, as `scripts/test` arranges."""
 
 import os
+import shutil
 import socket
 
 import pytest
 
-from tests.support import Tokenize, files, write_jsonl
+from tests.support import Tokenize, files, run, write_jsonl
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +46,14 @@ def local(tmp_path_factory, tiny, flags):
     data = Tokenize(tmp_path_factory.mktemp("local"), tiny)(*flags)
     assert len(files(data)) > 8
     return data
+
+
+@pytest.fixture
+def append(tokenize, tmp_path, texts):
+    """The arguments of an append, its OUT, and the files that it must leave there."""
+    out = tokenize(write_jsonl(tmp_path / "old.jsonl", texts[:200]), "--shard-tokens", "30k").path
+    arguments = ("tokenize", write_jsonl(tmp_path / "new.jsonl", texts), "--append")
+    here = shutil.copytree(out, tmp_path / "here")
+    run(*arguments, "-o", here)
+    assert len(files(here)) > len(files(out))
+    return (*arguments, "-o", out), out, files(here)

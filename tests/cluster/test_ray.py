@@ -72,3 +72,9 @@ def test_a_cluster_of_its_own_finishes_a_local_run(tokenize, flags, local):
     assert "RAY_ADDRESS" not in os.environ
     assert "resuming" in finish(spawn(*arguments, "--executor", "ray"))[1]
     assert files(tokenize.out) == files(local)
+
+
+def test_an_append(append):
+    arguments, out, expected = append
+    finish(spawn(*arguments, "--executor", "ray", "--workers", 1))
+    assert files(out) == expected

@@ -161,3 +161,11 @@ def test_what_slurm_will_never_run_is_an_error(tokenize, corpus):
     assert "nvalid partition" in tokenize.error(corpus, *SLURM, "--slurm-partition", "none")
     assert "will never start" in tokenize.error(corpus, *SLURM, "--slurm-partition", "brief", "--slurm-time", "60")
     assert not queue()
+
+
+def test_a_detached_append(append):
+    arguments, out, expected = append
+    assert run_json(*arguments, *SLURM, "--detach")["state"] == "submitted"
+    assert run_json("status", out)["append"]
+    wait_for(lambda: not queue())
+    assert (files(out), run_json("status", out)["state"]) == (expected, "done")

@@ -1,14 +1,15 @@
 """The troubles of a large Slurm site, with stand-in commands and a fake clock."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
-from lmshard.jobs.tokenize import encode_corpus
+from lmshard.jobs.tokenize import digests, encode_corpus
 from lmshard.runner.executors.slurm import arrays, checkup, client
 from lmshard.runner.executors.slurm.reasons import meaning_of
 from tests.runner.standin import DOWN, HELD, POLICY, TIMED_OUT, Site
-from tests.support import Tokenize, files, run, run_json, write, write_jsonl
+from tests.support import Tokenize, everything, files, pack, run, run_json, write, write_jsonl
 
 SLURM = ("--executor", "slurm")
 EITHER_WAY = pytest.mark.parametrize("detach", [(), ("--detach",)], ids=["attached", "detached"])
@@ -260,3 +261,19 @@ def test_status_says_why_jobs_wait(site, tokenize, flags):
     assert (down["reason"], len(down["jobs"]), "sinfo" in down["advice"]) == ("PartitionDown", 1, True)
     assert (queued["reason"], len(queued["jobs"]), queued["advice"]) == ("Priority", 3, None)
     assert "PartitionDown. Its nodes may be down" in run("status", tokenize.out).stdout
+
+
+@EITHER_WAY
+def test_appends(site, tokenize, tmp_path, flags, texts, detach, monkeypatch):
+    monkeypatch.setattr(digests, "_FEW_TOKENS", 0)
+    here, there = tmp_path / "here", tmp_path / "there"
+    pack(tokenize(*flags, "--shuffle", out=here / "data"), here / "packed", "--seq-len", 64)
+    shutil.copytree(here, there)
+    new = write_jsonl(tmp_path / "new.jsonl", texts[80:140])
+    for root, more in ((here, ()), (there, (*SLURM, *detach))):
+        run("tokenize", new, "-o", root / "data", "--append", *more)
+        site.drain()
+        run("pack", root / "data", "-o", root / "packed", "--append", *more)
+        site.drain()
+    assert everything(there) == everything(here)
+    assert len(run_json("inspect", there / "packed")["appends"]) == 1

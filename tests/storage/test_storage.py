@@ -24,6 +24,7 @@ def store(monkeypatch, tmp_path, inline):
 
 def test_every_command_and_the_reader_work_on_another_store(store, tmp_path, tiny, corpus):
     chats = write(tmp_path / "chat.jsonl", jsonl(conversations(30)) + b"broken\n")
+    more_chats = write(tmp_path / "more.jsonl", jsonl(conversations(9)) + b"broken\n")
     chat_flags = ("--chat-template", template("smollm2"), "--on-error", "skip", "--max-errors", "50%")
     batches = []
     for root in (tmp_path / "local", "memory://bucket"):
@@ -33,6 +34,8 @@ def test_every_command_and_the_reader_work_on_another_store(store, tmp_path, tin
         run("tokenize", chats, "-o", f"{root}/chat", *common, *chat_flags)
         assert run_json("tokenize", corpus, "-o", f"{root}/text", *common)["state"] == "already finished"
         run("pack", f"{root}/chat", "-o", f"{root}/packed", "--seq-len", 512)
+        run("tokenize", more_chats, "-o", f"{root}/chat", "--append", *chat_flags)
+        run("pack", f"{root}/chat", "-o", f"{root}/packed", "--append")
         run("export", f"{root}/packed", "-o", f"{root}/parquet", "--format", "parquet")
         for form in ("megatron", "llmc", "datatrove"):
             run("export", f"{root}/text", "-o", f"{root}/{form}", "--format", form)

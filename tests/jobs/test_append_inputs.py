@@ -1,0 +1,145 @@
+"""Which inputs an append takes to be new. Nothing is added twice, or left out, in silence."""
+
+import gzip
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+import lmshard
+from lmshard.jobs.tokenize.held import HeldInputs
+from lmshard.sources.identity import entry_of, query_digest
+from lmshard.sources.inputs import Input
+from tests.jobs.test_append import refusal
+from tests.support import decoded, finish, jsonl, run, spawn, write, write_jsonl
+
+pytestmark = pytest.mark.usefixtures("inline")
+
+
+@pytest.fixture
+def folder(tmp_path, texts):
+    write_jsonl(tmp_path / "in/a.jsonl", texts[:5])
+    return write_jsonl(tmp_path / "in/b.jsonl", texts[5:10]).parent
+
+
+@pytest.fixture
+def data(tokenize, folder):
+    return tokenize(folder, "--val-tokens", 0)
+
+
+def appended(data, *inputs):
+    """All the texts afterwards, and the warnings."""
+    stderr = run("tokenize", *inputs, "-o", data.path, "--append", "-q").stderr
+    return decoded(lmshard.open(data.path)), stderr
+
+
+@pytest.mark.parametrize("how", ["linked", "moved", "copied", "copied and removed", "renamed", "hard link"])
+def test_the_same_files_under_other_names(data, folder, tmp_path, texts, how, monkeypatch):
+    other = tmp_path / "other"
+    if how == "linked":
+        other.symlink_to(folder)
+    elif how == "hard link":
+        shutil.copytree(folder, other, copy_function=os.link)
+    elif how.startswith("copied"):
+        shutil.copytree(folder, other, copy_function=shutil.copy)
+    else:
+        folder.rename(other)
+    if how == "copied and removed":
+        shutil.rmtree(folder)
+    if how == "renamed":
+        (other / "a.jsonl").rename(other / "done.jsonl")
+    write_jsonl(other / "c.jsonl", texts[10:15])
+    monkeypatch.chdir(other)
+    found, warnings = appended(data, ".")
+    assert found == texts[:15]
+    assert ("under another name" in warnings) == ("link" not in how)
+
+
+def test_a_file_that_has_grown(data, folder, tmp_path, texts):
+    write_jsonl(folder / "b.jsonl", texts[5:12])
+    (tmp_path / "link.jsonl").symlink_to(folder / "b.jsonl")
+    assert f"{folder}/b.jsonl has changed" in refusal(data, folder)
+    assert f"took it as {folder}/b.jsonl" in refusal(data, tmp_path / "link.jsonl")
+    assert f"took it as {folder}/b.jsonl" in refusal(data, folder.rename(tmp_path / "moved"))
+
+
+@pytest.mark.slow
+def test_a_file_whose_time_alone_has_changed(data, folder, texts):
+    os.utime(folder / "a.jsonl", (5, 5))
+    write_jsonl(folder / "c.jsonl", texts[10:15])
+    (remedy,) = re.findall("`(touch .*)`", refusal(data, folder))
+    subprocess.run(shlex.split(remedy), check=True)
+    assert appended(data, folder) == (texts[:15], "")
+
+
+def test_another_file_of_the_same_name_size_and_time_is_new(tokenize, tmp_path):
+    paths = [write_jsonl(tmp_path / f"{day}/part.jsonl", [f"day {day}"]) for day in (1, 2)]
+    for path in paths:
+        os.utime(path, (5, 5))
+    assert appended(tokenize(paths[0], "--val-tokens", 0), paths[1]) == (["day 1", "day 2"], "")
+
+
+def test_a_file_that_was_compressed_since_is_warned_of(data, folder):
+    write(folder / "a.jsonl.gz", gzip.compress((folder / "a.jsonl").read_bytes()))
+    (folder / "a.jsonl").unlink()
+    assert "may repeat data" in appended(data, folder)[1]
+
+
+def test_an_empty_file_is_new_once_it_is_filled(tokenize, folder, texts):
+    write(folder / "c.jsonl", "")
+    data = tokenize(folder, "--val-tokens", 0)
+    write_jsonl(folder / "c.jsonl", texts[10:15])
+    write(folder / "d.jsonl", "")
+    assert "1 empty file" in appended(data, folder)[1]
+    write_jsonl(folder / "d.jsonl", texts[15:20])
+    assert appended(data, folder) == (texts[:20], "")
+
+
+@pytest.mark.slow
+def test_a_pipe_is_always_new(data, texts):
+    for some in (texts[10:12], texts[12:14]):
+        process = spawn("tokenize", "-", "-o", data.path, "--append", stdin=subprocess.PIPE)
+        process.stdin.write(jsonl(some).decode())
+        assert "is a pipe" in finish(process)[1]
+    assert decoded(lmshard.open(data.path)) == texts[:14]
+
+
+def places(held, now):
+    warnings = []
+    return HeldInputs("out", [entry_of(item) for item in held], warnings.append).places(now), " ".join(warnings)
+
+
+def on_hub(commit, path, size):
+    return Input(f"hf://datasets/a/b@{commit * 40}{path}", size, commit * 40, location="https://hub.invalid/")
+
+
+def on_web(url, size=5, version='"x"'):
+    return Input(url.partition("?")[0], size, version, location=url, query=query_digest(url))
+
+
+def test_a_hub_dataset_at_a_later_commit():
+    held = [on_hub("1", "/train-00000-of-00001.parquet", 5)]
+    found, warnings = places(held, [on_hub("2", f"/train-0000{n}-of-00002.parquet", 5 + n) for n in (0, 1)])
+    assert found == [0, None]
+    assert "at another commit" in warnings
+    with pytest.raises(lmshard.LmshardError, match="it had 5 bytes, and has 6"):
+        places(held, [on_hub("2", "/train-00000-of-00002.parquet", 6)])
+    stream = on_hub("1", "#default/train/0", None)
+    assert places([stream], [stream, on_hub("1", "#other/train/0", None)]) == ([0, None], "")
+    with pytest.raises(lmshard.LmshardError, match="another version"):
+        places([stream], [on_hub("2", "#default/train/0", None)])
+
+
+def test_urls():
+    held = [on_web("https://a.invalid/get.jsonl?id=1&signature=old")]
+    assert places(held, [on_web("https://a.invalid/get.jsonl?id=1&signature=new")]) == ([0], "")
+    assert places(held, [on_web("https://a.invalid/get.jsonl?id=2", size=6)])[0] == [None]
+    found, warnings = places(held, [on_web("https://mirror.invalid/get.jsonl?id=1")])
+    assert (found, "under another name" in warnings) == ([0], True)
+    found, warnings = places(held, [on_web("https://a.invalid/other.jsonl")])
+    assert (found, "may repeat" in warnings) == ([None], True)
+    with pytest.raises(lmshard.LmshardError, match="another version"):
+        places(held, [on_web("https://a.invalid/get.jsonl?id=1", version='"y"')])
