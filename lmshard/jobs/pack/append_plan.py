@@ -1,10 +1,10 @@
-"""What `pack --append` decides before it runs: the recipe, and which of the source's shards are new."""
+"""What `pack --append` decides before it runs: that the source is the right one, and the recipe."""
 
 import dataclasses
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import Manifest, read_manifest, state_with_checksum
+from lmshard.format.manifest import read_manifest, state_with_checksum
 from lmshard.format.recipe import PackRecipe
 from lmshard.jobs.appending import Conflict, refuse_conflicts, stored_recipe
 from lmshard.options.commands import PackOptions
@@ -33,15 +33,6 @@ def inherited_recipe(options: PackOptions, packed: Dataset, dataset: Dataset) ->
         conflicts.append(Conflict("--pad-token", f"the id {recipe.pad_token}", repr(options.pad_token)))
     refuse_conflicts(packed.location, conflicts)
     return dataclasses.replace(recipe, dataset=source["checksum"])
-
-
-def shards_packed(source: Manifest, packed: Manifest | None) -> int:
-    """How many of the source's shards, the first ones, `packed` has rows for."""
-    if packed is None:
-        return 0
-    as_packed = state_with_checksum(source, packed["options"]["dataset"])
-    assert as_packed
-    return len(as_packed["shards"])
 
 
 def refuse_grown_source(out: Location, dataset: Dataset) -> None:

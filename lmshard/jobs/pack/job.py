@@ -4,25 +4,25 @@ import dataclasses
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, get_args
+from typing import get_args
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, ShardEntry, fingerprint, read_manifest
+from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, fingerprint, read_manifest
 from lmshard.format.recipe import PackRecipe
 from lmshard.format.totals import add_packing
 from lmshard.format.writing import check_index
 from lmshard.jobs.appending import open_base
 from lmshard.jobs.check import check_here, check_shards
 from lmshard.jobs.commit import Written, commit, commit_append
-from lmshard.jobs.pack.append_plan import inherited_recipe, refuse_grown_source, shards_packed
+from lmshard.jobs.pack.append_plan import inherited_recipe, refuse_grown_source
+from lmshard.jobs.pack.portion import Portion, in_split
 from lmshard.jobs.pack.tasks import Group, GroupInShard, PlanGroup, SplitReference, WriteRows, source_as_planned
 from lmshard.jobs.request import Request
 from lmshard.jobs.run import Outcome, run_plan
 from lmshard.observer import Observer
 from lmshard.options.commands import PackOptions, Strategy
 from lmshard.read.dataset import Dataset
-from lmshard.read.split import SPLITS
 from lmshard.runner.driver import require_executor
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import SharedInput
@@ -45,27 +45,6 @@ class PackPlan:
     @property
     def request(self) -> Request:
         return Request(self.recipe, self.inputs, append=self.options.append, base=self.base)
-
-
-class _Portion(NamedTuple):
-    """What one run packs of a source: all of it, or for an append the shards that are new."""
-
-    path: str
-    before: list[ShardEntry]
-    shards: list[ShardEntry]
-
-    @classmethod
-    def of(cls, dataset: Dataset, source: Manifest, packed: Manifest | None) -> "_Portion":
-        done = shards_packed(source, packed)
-        return cls(str(dataset.location), source["shards"][:done], source["shards"][done:])
-
-    @property
-    def splits(self) -> list[str]:
-        return [split for split in SPLITS if _of_split(self.shards, split)]
-
-
-def _of_split(shards: list[ShardEntry], split: str) -> list[ShardEntry]:
-    return [shard for shard in shards if (shard["number"] == 0) == (split == "val")]
 
 
 def pack(options: PackOptions, observer: Observer) -> Outcome:
@@ -96,7 +75,7 @@ def compare_strategies(options: PackOptions) -> list[Packing]:
         recipes = [inherited_recipe(options, packed, dataset)]
     else:
         recipes = [_recipe(options, manifest, strategy, dataset.pad_id) for strategy in get_args(Strategy)]
-    portion = _Portion.of(dataset, manifest, packed.manifest if packed else None)
+    portion = Portion.of(dataset, manifest, packed.manifest if packed else None)
     check_index(dataset.location, {**manifest, "shards": portion.shards})
     reports = []
     for recipe in recipes:
@@ -110,7 +89,7 @@ def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
     dataset, _ = _open(plan.options)
     source = source_as_planned(dataset, recipe.dataset)
     old = read_manifest(plan.options.target) if plan.base else None
-    portion = _Portion.of(dataset, source, old)
+    portion = Portion.of(dataset, source, old)
     files = {} if old else _copied_files(dataset, source)
     check_shards(dataset.location, {**source, "shards": portion.shards}, stages)
     groups = _plan_groups(recipe, portion, stages)
@@ -191,9 +170,9 @@ def _recipe(options: PackOptions, source: Manifest, strategy: Strategy, pad_id: 
     )
 
 
-def _planning(recipe: PackRecipe, portion: _Portion, split: str, folder: str = "") -> list[PlanGroup]:
+def _planning(recipe: PackRecipe, portion: Portion, split: str, folder: str = "") -> list[PlanGroup]:
     """A task for each group of a split's documents."""
-    before, shards = _of_split(portion.before, split), _of_split(portion.shards, split)
+    before, shards = in_split(portion.before, split), in_split(portion.shards, split)
     if not shards:
         return []
     documents = sum(shard["documents"] for shard in shards)
@@ -207,7 +186,7 @@ def _planning(recipe: PackRecipe, portion: _Portion, split: str, folder: str = "
     return [PlanGroup(source, first, last, recipe, folder, first_token) for first, last in pairwise(edges)]
 
 
-def _plan_groups(recipe: PackRecipe, portion: _Portion, stages: Stages) -> Groups:
+def _plan_groups(recipe: PackRecipe, portion: Portion, stages: Stages) -> Groups:
     groups: Groups = {"val": [], "train": []}
     works = [work for split in groups for work in _planning(recipe, portion, split, str(stages.workspace.folder))]
     # A run that found nothing to pack may be followed by one with other options, which must not reuse its tasks.
@@ -257,7 +236,7 @@ def _writing(recipe: PackRecipe, dataset: Dataset, split: str, groups: list[Grou
     return assignments
 
 
-def _report(recipe: PackRecipe, portion: _Portion, groups: Groups) -> Packing:
+def _report(recipe: PackRecipe, portion: Portion, groups: Groups) -> Packing:
     rows = sum(_rows(of_split, recipe.seq_len) for of_split in groups.values())
     every_group = [group for of_split in groups.values() for group in of_split]
     packed = sum(group.packed_tokens for group in every_group)
