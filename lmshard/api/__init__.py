@@ -5,16 +5,13 @@ Each takes the options of the command of its name, and has `work.perform` do the
 
 from __future__ import annotations
 
-import sys
-import warnings
 from pathlib import Path
-from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from lmshard.api.relay import perform_in_child
 from lmshard.api.signatures import check_keywords, show_keywords
 from lmshard.display.phrases import counted, safe
-from lmshard.errors import LmshardError, LmshardWarning
+from lmshard.errors import LmshardError, warn
 from lmshard.format.manifest import Packing
 from lmshard.options.commands import ExportFormat, ExportOptions, PackOptions, TokenizeOptions, VerifyOptions
 from lmshard.options.config import gather
@@ -129,13 +126,7 @@ def verify(dataset: PathLike | Dataset, **keywords: Unpack[VerifyKeywords]) -> d
 
 
 def _warn(message: str) -> None:
-    """At the first line outside lmshard, however deep the options were being read."""
-    depth = 1
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith("lmshard."):
-        frame = frame.f_back
-        depth += 1
-    warnings.warn(safe(message), LmshardWarning, stacklevel=depth)
+    warn(safe(message))
 
 
 def _path_of(dataset: PathLike | Dataset | None) -> PathLike | None:

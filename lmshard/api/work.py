@@ -56,7 +56,7 @@ def _pack(options: PackOptions, observer: Observer) -> Result:
     from lmshard.jobs.pack.job import compare_strategies, pack
 
     if options.dry_run:
-        return {"strategies": compare_strategies(options)}
+        return {"strategies": compare_strategies(options, observer)}
     return _result(pack(options, observer), options.out, began)
 
 

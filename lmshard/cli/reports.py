@@ -74,11 +74,15 @@ def _packing_rows(packing: Result) -> list[tuple[str, str]]:
         "{split_documents:,} split, {truncated_documents:,} truncated, {dropped_documents:,} dropped "
         "({untrainable_documents:,} as having nothing left to train on)"
     )
-    return [
+    lines = [
         ("packing", rows.format(**packing)),
         ("tokens", tokens.format(**packing)),
         ("documents", documents.format(**packing)),
     ]
+    if packing.get("excluded_documents"):
+        excluded = counted(packing["excluded_documents"], "document")
+        lines.append(("excluded", f"{excluded} of those dropped, with {counted(packing['excluded_tokens'], 'token')}"))
+    return lines
 
 
 def _tokenizer(tokenizer: Result, dtype: str) -> str:

@@ -63,7 +63,14 @@ class Accounting(_PerTurnAccounting):
     notes: dict[str, int]
 
 
-class Packing(TypedDict):
+class _Exclusions(TypedDict, total=False):
+    """Those of the dropped that --exclude named; absent if there are none."""
+
+    excluded_documents: int
+    excluded_tokens: int
+
+
+class Packing(_Exclusions):
     strategy: str
     seq_len: int
     pad_id: int

@@ -97,6 +97,7 @@ class PackRecipe(Recipe):
     seed: int
     group_documents: int
     tokenize: dict[str, Any] | None = field(default=None, compare=False)  # the dataset's own recipe, as stored
+    exclude: str | None = None  # a digest of the excluded documents
 
 
 def check_recipe(stored: Mapping[str, Any]) -> None:

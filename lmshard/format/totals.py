@@ -67,6 +67,6 @@ def add_packing(first: Packing, second: Packing, sign: int = 1) -> Packing:
     total: dict[str, Any] = dict(first)
     for key, count in second.items():
         if key not in _NOT_COUNTS:
-            total[key] += sign * cast(int, count)
+            total[key] = total.get(key, 0) + sign * cast(int, count)
     total["fill"] = total["packed_tokens"] / max(1, total["rows"] * total["seq_len"])
     return cast(Packing, total)

@@ -190,6 +190,7 @@ class PackOptions(ShardingOptions):
         OneOf(Overlong), None, "For a document longer than a row.", otherwise="split for text, else truncate"
     )
     pad_token: str | None = option(Text("TOKEN"), None, otherwise="the tokenizer's pad, EOS or BOS")
+    exclude: str | None = option(Text("FILE"), None, _EXCLUDE_HELP)
     group_documents: int = 1 << 20  # that one task plans; no flag, but tests shrink it
 
     def __post_init__(self) -> None:

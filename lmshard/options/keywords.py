@@ -88,6 +88,7 @@ class PackKeywords(_ShardingKeywords, total=False):
     strategy: Strategy
     overlong: Overlong | None
     pad_token: str | None
+    exclude: PathLike | None
 
 
 class ExportKeywords(TypedDict, total=False):

@@ -40,9 +40,21 @@ class Excluded:
         self.keys = keys
         self._whole_files = keys[keys % _ROW_END == _WHOLE] >> _ROW_BITS
 
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Excluded":
+        return cls(np.frombuffer(data, "<i8"))
+
+    def to_bytes(self) -> bytes:
+        return self.keys.astype("<i8").tobytes()
+
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(self.keys.astype("<i8").data).hexdigest()[:16]
+        return hashlib.sha256(self.to_bytes()).hexdigest()[:16]
+
+    def of_first(self, files: int) -> "Excluded | None":
+        """Those that came from the dataset's first so many inputs."""
+        keys = self.keys[self.keys < files << _ROW_BITS]
+        return Excluded(keys) if len(keys) else None
 
     def holds(self, entries: Array) -> Array:
         """For each entry of the index, whether its document is excluded."""

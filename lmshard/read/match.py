@@ -18,7 +18,7 @@ class _Candidate(NamedTuple):
     source: int
 
 
-class Match:
+class SourceMatch:
     """Which of a loader's sources stands in each place of a saved state."""
 
     def __init__(self, opened: SampleSequence, saved: list[Place]) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lmshard.errors import LmshardError
 from lmshard.read.cursor import Cursor, Position
-from lmshard.read.match import Match
+from lmshard.read.match import SourceMatch
 from lmshard.read.sequence import SampleSequence
 from lmshard.read.state import LoadedState, SavedState
 
@@ -18,7 +18,7 @@ class Resumed(NamedTuple):
 
 def resume(opened: SampleSequence, loaded: LoadedState, strict: bool) -> Resumed:
     """`opened` is a fresh sequence. With `strict`, the result serves each source as the state knew it."""
-    match = Match(opened, loaded.places)
+    match = SourceMatch(opened, loaded.places)
     match.require_known()
     _require_same_order(opened, loaded.saved)
     if strict and match.comings_and_goings:
@@ -55,7 +55,7 @@ def resume(opened: SampleSequence, loaded: LoadedState, strict: bool) -> Resumed
     return Resumed(sequence, position, _warning(changes + match.exclusion_changes()))
 
 
-def _resume_validation(opened: SampleSequence, loaded: LoadedState, match: Match) -> Resumed:
+def _resume_validation(opened: SampleSequence, loaded: LoadedState, match: SourceMatch) -> Resumed:
     """An append leaves validation as it was."""
     position = Position.start(opened.weights)
     changes = match.comings_and_goings + match.exclusion_changes()
@@ -81,7 +81,7 @@ def _past_a_window_that_left(position: Position, sequence: SampleSequence, chang
     return position._replace(cursor=Cursor(sample + 1, 0, skipped + rest))
 
 
-def _require_fit(match: Match, position: Position) -> None:
+def _require_fit(match: SourceMatch, position: Position) -> None:
     """What only the data can show to be wrong with a state."""
     if position.cursor.offset:
         _require_cut_allowed(match, [position.mixture.source_at(position.cursor.sample)])
@@ -91,7 +91,7 @@ def _require_fit(match: Match, position: Position) -> None:
             raise LmshardError("This loader state is damaged: it has a source grow past its size. Use an earlier one.")
 
 
-def _require_cut_allowed(match: Match, places: Iterable[int]) -> None:
+def _require_cut_allowed(match: SourceMatch, places: Iterable[int]) -> None:
     if not all(match.as_saved(place).can_cut for place in places if place in match.source_in):
         raise LmshardError(
             "This loader state is damaged: it stands within a row that is never cut. Use an earlier one."

@@ -148,35 +148,3 @@ def test_a_name_that_two_different_inputs_have(tokenize, tmp_path):
     sources = [tokenize(write_jsonl(tmp_path / "a.jsonl", [word] * 99), "--val-tokens", 0) for word in ("a", "bb")]
     with pytest.warns(LmshardWarning, match="2 inputs that may differ"):
         Loader(dict.fromkeys(sources, 1), 8, exclude=[{"source": tmp_path / "a.jsonl", "row": np.int64(1)}])
-
-
-@pytest.mark.parametrize("form", ["megatron", "llmc", "datatrove", "olmo", "parquet"])
-def test_an_export_equals_that_of_a_corpus_without_them(tokenize, texts, tmp_path, form):
-    source, gone = tmp_path / "a.jsonl", set(range(1, 200, 3))
-    listed = write_jsonl(tmp_path / "bad.jsonl", [{"source": str(source), "row": row} for row in gone])
-    whole = tokenize(write_jsonl(source, texts[:200]), "--val-tokens", 0)
-    blanked = ["" if row in gone else text for row, text in enumerate(texts[:200], 1)]
-    clean = tokenize(write_jsonl(source, blanked), "--val-tokens", 0)
-    result = run_json("export", whole.path, "-o", tmp_path / "a", "--format", form, "--exclude", listed)
-    run("export", clean.path, "-o", tmp_path / "b", "--format", form)
-    assert all((tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes() for name in result["files"])
-    assert result["excluded_documents"] == len(gone)
-    assert result["excluded_tokens"] == len(whole.tokens()) - len(clean.tokens())
-
-
-def test_an_export_of_packed_rows_and_of_nothing(dataset, tmp_path):
-    import pyarrow.parquet as pq
-
-    packed, source = pack(dataset, tmp_path / "packed", "--seq-len", 256), dataset.sources[0]
-    gone = {document.row for document in dataset.documents("val")} | set(range(1, 300))
-    listed = write_jsonl(tmp_path / "bad.jsonl", [{"source": source, "row": row} for row in gone])
-    result = run("export", packed.path, "-o", tmp_path / "a", "--format", "parquet", "--exclude", listed)
-    assert "Every document of the val split is excluded" in result.stderr
-    table = pq.read_table(tmp_path / "a/train-000001.parquet").to_pydict()
-    kept = [document.tokens for document in packed.documents() if document.row not in gone]
-    assert np.array_equal(np.concatenate(table["input_ids"]), np.concatenate(kept))
-    assert [sum(lengths) for lengths in table["seq_lengths"]] == list(map(len, table["input_ids"]))
-    assert max(map(len, table["input_ids"])) <= 256
-    write_jsonl(listed, [{"source": source}])
-    result = run("export", packed.path, "-o", tmp_path / "b", "--format", "parquet", "--exclude", listed, code=1)
-    assert "leaves nothing" in result.stderr

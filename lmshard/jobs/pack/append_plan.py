@@ -4,12 +4,14 @@ import dataclasses
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import read_manifest, state_with_checksum
+from lmshard.format.manifest import fingerprint, read_manifest, state_with_checksum
 from lmshard.format.recipe import PackRecipe
 from lmshard.jobs.appending import Conflict, refuse_conflicts, stored_recipe
+from lmshard.observer import Observer
 from lmshard.options.commands import PackOptions
 from lmshard.options.declare import flag_of
 from lmshard.read.dataset import Dataset
+from lmshard.read.exclusion import Excluded
 from lmshard.storage import Location
 
 _STORED_AS_GIVEN = ("seq_len", "strategy", "overlong", "shard_tokens", "seed")
@@ -33,6 +35,21 @@ def inherited_recipe(options: PackOptions, packed: Dataset, dataset: Dataset) ->
         conflicts.append(Conflict("--pad-token", f"the id {recipe.pad_token}", repr(options.pad_token)))
     refuse_conflicts(packed.location, conflicts)
     return dataclasses.replace(recipe, dataset=source["checksum"])
+
+
+def with_exclusions(recipe: PackRecipe, excluded: Excluded | None, packed: Dataset, observer: Observer) -> PackRecipe:
+    """A list applies to the new documents alone, since old rows keep their bytes."""
+    if excluded is None:
+        return recipe
+    of_old = excluded.of_first(len(packed.sources))
+    if (of_old.digest if of_old else None) == recipe.exclude:
+        return dataclasses.replace(recipe, exclude=excluded.digest)
+    if of_old:
+        observer.warn(
+            f"--exclude names documents of inputs that {packed.location} was packed from before. An append leaves "
+            "those rows as they are. To be sure that none of them is trained on, give the list to the loader too."
+        )
+    return dataclasses.replace(recipe, exclude=fingerprint([recipe.exclude, excluded.digest]))
 
 
 def refuse_grown_source(out: Location, dataset: Dataset) -> None:

@@ -3,36 +3,32 @@
 import dataclasses
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import get_args
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, fingerprint, read_manifest
+from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, read_manifest
 from lmshard.format.recipe import PackRecipe
 from lmshard.format.totals import add_packing
 from lmshard.format.writing import check_index
 from lmshard.jobs.appending import open_base
 from lmshard.jobs.check import check_here, check_shards
 from lmshard.jobs.commit import Written, commit, commit_append
-from lmshard.jobs.pack.append_plan import inherited_recipe, refuse_grown_source
-from lmshard.jobs.pack.portion import Portion, in_split
-from lmshard.jobs.pack.tasks import Group, GroupInShard, PlanGroup, SplitReference, WriteRows, source_as_planned
+from lmshard.jobs.excluding import excluded_from
+from lmshard.jobs.pack.append_plan import inherited_recipe, refuse_grown_source, with_exclusions
+from lmshard.jobs.pack.groups import Groups, plan_groups, preview_groups
+from lmshard.jobs.pack.portion import Portion
+from lmshard.jobs.pack.tasks import Group, GroupInShard, SplitReference, WriteRows, source_as_planned
 from lmshard.jobs.request import Request
 from lmshard.jobs.run import Outcome, run_plan
 from lmshard.observer import Observer
 from lmshard.options.commands import PackOptions, Strategy
 from lmshard.read.dataset import Dataset
+from lmshard.read.exclusion import Excluded
 from lmshard.runner.driver import require_executor
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import SharedInput
 from lmshard.runner.workspace import PARTS, BadInput
-
-_GROUP_ROWS = 4 << 20  # long documents make a group smaller, so that its pieces fit in memory
-_PLANNING_BYTES_A_DOCUMENT = 64
-_FEW_GROUPS = 2  # are planned by the driver, sooner than a worker would start
-
-Groups = dict[str, list[Group]]  # by split
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,7 @@ class PackPlan:
     options: PackOptions
     recipe: PackRecipe
     inputs: list[InputEntry]
+    excluded: bytes | None
     base: str | None = None  # the checksum of the manifest that is added to; `inputs` are then the new ones alone
 
     @property
@@ -54,21 +51,24 @@ def pack(options: PackOptions, observer: Observer) -> Outcome:
         raise LmshardError("pack does not write over the dataset that it reads. Choose another -o.")
     # A detached run goes on in another working folder.
     options = dataclasses.replace(options, dataset=str(dataset.location), out=str(options.target))
+    excluded = excluded_from(dataset, options.exclude, observer)
+    excluded_bytes = excluded.to_bytes() if excluded else None
     if packed := open_base(options, PackRecipe.command):
         old = packed.require_manifest("appending")
-        recipe = inherited_recipe(options, packed, dataset)
+        recipe = with_exclusions(inherited_recipe(options, packed, dataset), excluded, packed, observer)
         new_inputs = manifest["inputs"][len(old["inputs"]) :]
-        return run_plan(PackPlan(options, recipe, new_inputs, old["checksum"]), build_packed, observer)
+        return run_plan(PackPlan(options, recipe, new_inputs, excluded_bytes, old["checksum"]), build_packed, observer)
     if not options.overwrite:
         refuse_grown_source(options.target, dataset)
     recipe = _recipe(options, manifest, options.strategy, _pad_id(options, dataset, manifest))
+    recipe = dataclasses.replace(recipe, exclude=excluded.digest if excluded else None)
     if options.overwrite and options.executor == "local" and (options.target / layout.MANIFEST).exists():
         _copied_files(dataset, manifest)  # if the source is damaged, OUT may be the only sound copy of it
         check_here(dataset.location, manifest)
-    return run_plan(PackPlan(options, recipe, manifest["inputs"]), build_packed, observer)
+    return run_plan(PackPlan(options, recipe, manifest["inputs"], excluded_bytes), build_packed, observer)
 
 
-def compare_strategies(options: PackOptions) -> list[Packing]:
+def compare_strategies(options: PackOptions, observer: Observer) -> list[Packing]:
     """What each strategy would give, from the index alone. An append has one strategy, and only new documents."""
     dataset, manifest = _open(options)
     if packed := open_base(options, PackRecipe.command):
@@ -77,11 +77,8 @@ def compare_strategies(options: PackOptions) -> list[Packing]:
         recipes = [_recipe(options, manifest, strategy, dataset.pad_id) for strategy in get_args(Strategy)]
     portion = Portion.of(dataset, manifest, packed.manifest if packed else None)
     check_index(dataset.location, {**manifest, "shards": portion.shards})
-    reports = []
-    for recipe in recipes:
-        groups = {split: [work.preview() for work in _planning(recipe, portion, split)] for split in portion.splits}
-        reports.append(_report(recipe, portion, groups))
-    return reports
+    excluded = excluded_from(dataset, options.exclude, observer)
+    return [_report(recipe, portion, preview_groups(recipe, portion, excluded)) for recipe in recipes]
 
 
 def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
@@ -92,8 +89,10 @@ def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
     portion = Portion.of(dataset, source, old)
     files = {} if old else _copied_files(dataset, source)
     check_shards(dataset.location, {**source, "shards": portion.shards}, stages)
-    groups = _plan_groups(recipe, portion, stages)
+    groups = plan_groups(recipe, portion, Excluded.from_bytes(plan.excluded) if plan.excluded else None, stages)
     packing = _report(recipe, portion, groups)
+    if packing.get("excluded_tokens") == packing["input_tokens"] and not old:
+        raise BadInput(f"--exclude leaves nothing of {dataset.location}. Check the list.")
     if not packing["rows"] and not old:
         raise BadInput(f"At --seq-len {recipe.seq_len} every document is dropped. Raise it, or pass --overlong split.")
     for split in portion.splits:
@@ -170,36 +169,6 @@ def _recipe(options: PackOptions, source: Manifest, strategy: Strategy, pad_id: 
     )
 
 
-def _planning(recipe: PackRecipe, portion: Portion, split: str, folder: str = "") -> list[PlanGroup]:
-    """A task for each group of a split's documents."""
-    before, shards = in_split(portion.before, split), in_split(portion.shards, split)
-    if not shards:
-        return []
-    documents = sum(shard["documents"] for shard in shards)
-    by_documents = -(-documents // recipe.group_documents)
-    by_rows = -(-sum(shard["tokens"] for shard in shards) // (recipe.seq_len * _GROUP_ROWS))
-    count = min(documents, max(by_documents, by_rows))
-    first_document = sum(shard["documents"] for shard in before)
-    first_token = sum(shard["tokens"] for shard in before)
-    edges = [first_document + documents * number // count for number in range(count + 1)]
-    source = SplitReference(portion.path, recipe.dataset, split)
-    return [PlanGroup(source, first, last, recipe, folder, first_token) for first, last in pairwise(edges)]
-
-
-def _plan_groups(recipe: PackRecipe, portion: Portion, stages: Stages) -> Groups:
-    groups: Groups = {"val": [], "train": []}
-    works = [work for split in groups for work in _planning(recipe, portion, split, str(stages.workspace.folder))]
-    # A run that found nothing to pack may be followed by one with other options, which must not reuse its tasks.
-    key = fingerprint(dataclasses.replace(recipe, tokenize=None).stored())
-    assignments = []
-    for number, work in enumerate(works):
-        weight = (work.last - work.first) * _PLANNING_BYTES_A_DOCUMENT
-        assignments.append(Assignment(work, weight, f"{key}-{number}", here=len(works) <= _FEW_GROUPS))
-    for group, work in zip(stages.run("plan", assignments, Group), works):
-        groups[work.source.split].append(group)
-    return groups
-
-
 def _rows(groups: list[Group], seq_len: int) -> int:
     return -(-sum(group.size for group in groups) // seq_len)
 
@@ -243,7 +212,7 @@ def _report(recipe: PackRecipe, portion: Portion, groups: Groups) -> Packing:
     losses: Counter[str] = Counter()
     for group in every_group:
         losses.update(group.losses)
-    return {
+    packing: Packing = {
         "strategy": recipe.strategy,
         "seq_len": recipe.seq_len,
         "pad_id": recipe.pad_token,
@@ -253,9 +222,13 @@ def _report(recipe: PackRecipe, portion: Portion, groups: Groups) -> Packing:
         "packed_tokens": packed,
         "padded_tokens": rows * recipe.seq_len - packed,
         "cut_tokens": losses["cut_tokens"],
-        "dropped_tokens": losses["dropped_tokens"],
+        "dropped_tokens": losses["dropped_tokens"] + losses["excluded_tokens"],
         "split_documents": losses["split_documents"],
         "truncated_documents": losses["truncated_documents"],
-        "dropped_documents": losses["dropped_documents"],
+        "dropped_documents": losses["dropped_documents"] + losses["excluded_documents"],
         "untrainable_documents": losses["untrainable_documents"],
     }
+    if losses["excluded_documents"]:
+        packing["excluded_documents"] = losses["excluded_documents"]
+        packing["excluded_tokens"] = losses["excluded_tokens"]
+    return packing

@@ -15,8 +15,10 @@ from lmshard.format.recipe import PackRecipe
 from lmshard.format.writing import write_array
 from lmshard.jobs.commit import Written, write_shard
 from lmshard.jobs.copying import copy_ranges
+from lmshard.jobs.excluding import ExcludedFile
 from lmshard.jobs.pack.placement import Placement, place
 from lmshard.read.dataset import Dataset
+from lmshard.read.exclusion import Excluded
 from lmshard.read.order import derive_key
 from lmshard.read.split import Split
 from lmshard.read.stream import Stream
@@ -71,15 +73,20 @@ class PlanGroup(Struct, frozen=True):
     last: int
     recipe: PackRecipe
     folder: str
-    origin: int = 0  # the token with which this run's first row begins
+    origin: int = 0  # how many of the split's tokens before this group are in none of this run's rows
+    excluded: ExcludedFile | None = None
 
-    def preview(self) -> Group:
+    def preview(self, excluded: Excluded | None) -> Group:
         """The result of `run`, with nothing written."""
-        return self._group(self._place(self._entries()))
+        return self._group(self._place(self._entries(), excluded))
+
+    def excluded_tokens(self, excluded: Excluded) -> int:
+        entries = self._entries()
+        return int((entries["end"] - entries["start"])[excluded.holds(entries)].sum())
 
     def run(self, report: Report) -> Group:
         entries = self._entries()
-        placement = self._place(entries)
+        placement = self._place(entries, self.excluded.read() if self.excluded else None)
         group = self._group(placement)
         pieces = np.empty(group.pieces, _PIECE)
         pieces["start"] = placement.starts
@@ -95,13 +102,19 @@ class PlanGroup(Struct, frozen=True):
     def _entries(self) -> Array:
         return self.source.open().entries(self.first, self.last)
 
-    def _place(self, entries: Array) -> Placement:
+    def _place(self, entries: Array, excluded: Excluded | None) -> Placement:
         recipe = self.recipe
         lengths = entries["end"] - entries["start"]
         first_trained = entries["first_trained"] if "first_trained" in (entries.dtype.names or ()) else None
         key = derive_key(recipe.seed, self.source.split, self.first)
         before = int(entries["start"][0]) - self.origin
-        return place(lengths, first_trained, recipe.seq_len, recipe.strategy, recipe.overlong, key, before)
+        is_excluded = excluded.holds(entries) if excluded else np.zeros(len(entries), bool)
+        kept = np.where(is_excluded, 0, lengths)  # a document of no tokens gets no piece
+        placement = place(kept, first_trained, recipe.seq_len, recipe.strategy, recipe.overlong, key, before)
+        placement.losses.update(
+            excluded_documents=int(is_excluded.sum()), excluded_tokens=int(lengths[is_excluded].sum())
+        )
+        return placement
 
     def _group(self, placement: Placement) -> Group:
         return Group(
@@ -111,6 +124,14 @@ class PlanGroup(Struct, frozen=True):
             packed_tokens=int(placement.lengths.sum()),
             losses=dict(placement.losses),
         )
+
+
+class CountExcluded(Struct, frozen=True):
+    group: PlanGroup
+
+    def run(self, report: Report) -> int:
+        assert self.group.excluded
+        return self.group.excluded_tokens(self.group.excluded.read())
 
 
 class GroupInShard(NamedTuple):

@@ -1,0 +1,103 @@
+"""pack and export leave out the documents of an exclusion list."""
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import lmshard
+from lmshard.jobs.pack.job import pack as pack_job
+from lmshard.observer import Observer
+from lmshard.options.commands import PackOptions
+from tests.support import pack, run, run_json, write_jsonl
+
+
+@pytest.mark.parametrize("form", ["megatron", "llmc", "datatrove", "olmo", "parquet"])
+def test_an_export_equals_that_of_a_corpus_without_them(tokenize, texts, tmp_path, form):
+    source, gone = tmp_path / "a.jsonl", set(range(1, 200, 3))
+    listed = write_jsonl(tmp_path / "bad.jsonl", [{"source": str(source), "row": row} for row in gone])
+    whole = tokenize(write_jsonl(source, texts[:200]), "--val-tokens", 0)
+    blanked = ["" if row in gone else text for row, text in enumerate(texts[:200], 1)]
+    clean = tokenize(write_jsonl(source, blanked), "--val-tokens", 0)
+    result = run_json("export", whole.path, "-o", tmp_path / "a", "--format", form, "--exclude", listed)
+    run("export", clean.path, "-o", tmp_path / "b", "--format", form)
+    assert all((tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes() for name in result["files"])
+    assert result["excluded_documents"] == len(gone)
+    assert result["excluded_tokens"] == len(whole.tokens()) - len(clean.tokens())
+
+
+def test_an_export_of_packed_rows_and_of_nothing(dataset, tmp_path):
+    packed, source = pack(dataset, tmp_path / "packed", "--seq-len", 256), dataset.sources[0]
+    gone = {document.row for document in dataset.documents("val")} | set(range(1, 300))
+    listed = write_jsonl(tmp_path / "bad.jsonl", [{"source": source, "row": row} for row in gone])
+    result = run("export", packed.path, "-o", tmp_path / "a", "--format", "parquet", "--exclude", listed)
+    assert "Every document of the val split is excluded" in result.stderr
+    table = pq.read_table(tmp_path / "a/train-000001.parquet").to_pydict()
+    kept = [document.tokens for document in packed.documents() if document.row not in gone]
+    assert np.array_equal(np.concatenate(table["input_ids"]), np.concatenate(kept))
+    assert [sum(lengths) for lengths in table["seq_lengths"]] == list(map(len, table["input_ids"]))
+    assert max(map(len, table["input_ids"])) <= 256
+    write_jsonl(listed, [{"source": source}])
+    result = run("export", packed.path, "-o", tmp_path / "b", "--format", "parquet", "--exclude", listed, code=1)
+    assert "leaves nothing" in result.stderr
+
+
+def whole_documents(data):
+    """By source and row, joined from their pieces."""
+    found = {}
+    for piece in sorted((piece for split in data.splits for piece in data.documents(split)), key=lambda p: p.offset):
+        found.setdefault((piece.source, piece.row), []).extend(piece.tokens.tolist())
+    return found
+
+
+@pytest.mark.parametrize("strategy", ["best-fit", "greedy", "pad", "concat"])
+def test_pack_keeps_all_the_others(dataset, tmp_path, strategy, inline):
+    documents = whole_documents(dataset)
+    gone = {name for name in documents if name[1] % 3 == 0 or 100 < name[1] < 250}  # and so some whole groups
+    listed = write_jsonl(tmp_path / "bad.jsonl", [{"source": source, "row": row} for source, row in gone])
+    options = {"seq_len": 64, "strategy": strategy, "exclude": listed, "shard_tokens": 9000}
+    pack_job(PackOptions(dataset=dataset.path, out=tmp_path / "out", group_documents=40, **options), Observer())
+    packed = lmshard.open(tmp_path / "out")
+    run("verify", packed.path)
+    assert whole_documents(packed) == {name: tokens for name, tokens in documents.items() if name not in gone}
+    assert packed.packing["excluded_documents"] == packed.packing["dropped_documents"] == len(gone)
+    assert packed.packing["excluded_tokens"] == sum(len(documents[name]) for name in gone)
+    predicted = run_json("pack", dataset.path, "--seq-len", 64, "--exclude", listed, "--dry-run")["strategies"]
+    assert {report["excluded_documents"] for report in predicted} == {len(gone)}
+
+
+def test_pack_with_a_list_that_changes(tokenize, texts, tmp_path):
+    def grown(number):
+        source = write_jsonl(tmp_path / f"{number}.jsonl", texts[20 * number : 20 * number + 20])
+        listed.append({"source": str(source), "row": 3})
+        write_jsonl(tmp_path / "bad.jsonl", listed)
+        return tokenize(source, "--append", "--val-tokens", 0, out=tmp_path / "out")
+
+    listed = []
+    command = (
+        "pack",
+        tmp_path / "out",
+        "-o",
+        tmp_path / "packed",
+        "--seq-len",
+        64,
+        "--exclude",
+        tmp_path / "bad.jsonl",
+    )
+    for number in range(2):
+        grown(number)
+        assert "warning" not in run(*command, "--append").stderr
+    assert "already complete" in run(*command).stdout
+    assert "--exclude was" in run(*command[:-2], code=1).stderr
+    listed.append({"source": str(tmp_path / "0.jsonl"), "row": 4})
+    data = grown(2)
+    result = run(*command, "--append")
+    assert ("give the list to the loader" in result.stderr, "3 documents of those dropped" in result.stdout) == (
+        True,
+        True,
+    )
+    assert whole_documents(data).keys() - whole_documents(lmshard.open(tmp_path / "packed")).keys() == {
+        (source, 3) for source in data.sources
+    }
+    run("verify", tmp_path / "packed")
+    write_jsonl(tmp_path / "bad.jsonl", [{"source": source} for source in data.sources])
+    assert "leaves nothing" in run(*command, "--overwrite", code=1).stderr
