@@ -65,10 +65,12 @@ def kill_at_every_step(monkeypatch, tmp_path, before, command):
         assert everything(out) == expected, moment
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_step(data, folder, tmp_path, monkeypatch):
     assert kill_at_every_step(monkeypatch, tmp_path, data, lambda out: append(out, folder)) > 30
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_step_of_a_pack(data, folder, tmp_path, monkeypatch):
     packed = pack(data, tmp_path / "packed", "--seq-len", 64, "--shard-tokens", "1k")
     append(data.path, folder)
