@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
-import xxhash
 from msgspec import Struct
 
 from lmshard.encode.engine import AuditedEngine, Engine, Flat
@@ -76,13 +75,6 @@ class Encoder(Protocol):
     warnings: Sequence[str]  # about the tokenizer or the template
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded: ...
-
-
-def content_hashes(texts: list[str], seed: int) -> Array:
-    hashed = xxhash.xxh3_64_intdigest
-    seed %= 1 << 64
-    hashes = np.array([hashed(text.encode(), seed) for text in texts], np.uint64)
-    return (hashes >> np.uint64(2)).astype(np.int64)
 
 
 def row_array(rows: Sequence[int]) -> Array:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from lmshard.encode.overlaps import overlap_texts
 from lmshard.encode.pieces import PIECE_CHARACTERS, TooLong, can_cut, pieces_of
@@ -194,11 +195,15 @@ class AuditedEngine:
         self._engine = engine
         self._owed = 0.0  # characters
 
-    def encode(self, texts: list[str], hashes: Array) -> Flat:
-        """`hashes` are those of the texts."""
+    def encode(self, texts: list[str], seed: int) -> tuple[Flat, Array]:
+        """The ids, and each text's seeded hash."""
         flat = self._engine.encode(texts)
-        if self._engine.name == REFERENCE or not len(flat.ids):
-            return flat
+        hashes = _content_hashes(texts, seed)  # second, since the engine has left each string's UTF-8 form cached
+        if self._engine.name != REFERENCE and len(flat.ids):
+            self._audit(texts, flat, hashes)
+        return flat, hashes
+
+    def _audit(self, texts: list[str], flat: Flat, hashes: Array) -> None:
         self._owed += AUDIT_SHARE * sum(map(len, texts))
         ends = np.cumsum(flat.lengths)
         for content_hash in hashes[:_MOST_AUDITS_A_BATCH].tolist():
@@ -213,4 +218,10 @@ class AuditedEngine:
             if not np.array_equal(ids, self._engine.encode_reference([text]).ids):
                 raise Mismatch
             self._owed -= len(text)
-        return flat
+
+
+def _content_hashes(texts: list[str], seed: int) -> Array:
+    hashed = xxhash.xxh3_64_intdigest
+    seed %= 1 << 64
+    hashes = np.array([hashed(text.encode(), seed) for text in texts], np.uint64)
+    return (hashes >> np.uint64(2)).astype(np.int64)

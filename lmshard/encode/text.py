@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
+from lmshard.encode.documents import Encoded, EncoderSettings, frame, row_array, too_long_events
 from lmshard.encode.end_markers import EndMarkers
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.format.events import Event
@@ -22,8 +22,7 @@ class TextEncoder:
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
         settings = self._settings
-        hashes = content_hashes(values, settings.seed)
-        flat = engine.encode(values, hashes)
+        flat, hashes = engine.encode(values, settings.seed)
         ids, lengths = flat.ids, flat.lengths
         events = too_long_events(rows, flat)
         if self._unescapable:

@@ -9,7 +9,7 @@ from lmshard.encode.chat.conversation import Note
 from lmshard.encode.chat.offsets import Aligner
 from lmshard.encode.chat.shapes import completion_of, refuse_preference_pair, verdict_notes, with_missing_context
 from lmshard.encode.chat.unused import TrackedRecord
-from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
+from lmshard.encode.documents import Encoded, EncoderSettings, frame, row_array, too_long_events
 from lmshard.encode.end_markers import EndMarkers
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.encode.record import ANSWERS, MESSAGE_LISTS
@@ -56,8 +56,7 @@ class CompletionEncoder:
                 events.append(Event(row, "too_deep", "the record is nested too deeply. Flatten it"))
         # As one text, since that is how the model meets them.
         texts = [pair.prompt + pair.completion for pair in pairs]
-        hashes = content_hashes(texts, self._settings.seed)
-        flat = engine.encode(texts, hashes)
+        flat, hashes = engine.encode(texts, self._settings.seed)
         events += too_long_events([pair.row for pair in pairs], flat)
 
         kept, documents, masks = [], [], []

@@ -20,7 +20,6 @@ from lmshard.encode.documents import (
     ChatSettings,
     Encoded,
     EncoderSettings,
-    content_hashes,
     frame,
     row_array,
 )
@@ -69,8 +68,7 @@ class ChatEncoder:
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
         rendered, events = self._render_all(rows, values)
         texts = [draft.text for item in rendered for draft in item.drafts]
-        hashes = content_hashes(texts, self._settings.seed)
-        flat = engine.encode(texts, hashes)
+        flat, hashes = engine.encode(texts, self._settings.seed)
         fast_ids = [flat.ids[start:end] for start, end in pairwise([0, *np.cumsum(flat.lengths).tolist()])]
 
         numbers, hashed, documents, masks = [], [], [], []

@@ -9,7 +9,7 @@ import xxhash
 
 from lmshard.encode.choice.offer import LETTERS, bad_question
 from lmshard.encode.choice.question import CUE, Question, parse_question, passage_fields
-from lmshard.encode.documents import Encoded, EncoderSettings, content_hashes, frame, row_array, too_long_events
+from lmshard.encode.documents import Encoded, EncoderSettings, frame, row_array, too_long_events
 from lmshard.encode.engine import AuditedEngine, Engine
 from lmshard.format.events import BadRecord, Event
 from lmshard.format.manifest import Choice
@@ -54,8 +54,7 @@ class ChoiceEncoder:
                 events.append(Event(row, bad.reason, bad.detail))
         settings = self._settings
         texts = [f"{question.prompt} {LETTERS[question.answer]}" for question in questions]
-        hashes = content_hashes(texts, settings.seed)
-        flat = engine.encode(texts, hashes)
+        flat, hashes = engine.encode(texts, settings.seed)
         events += too_long_events(kept, flat)
         for place in reversed(flat.too_long):
             del kept[place], questions[place]
