@@ -44,7 +44,7 @@ def command(options: type[T], short_help: str, config: bool = False) -> Callable
             try:
                 declared = options.declared()
                 given = {name: _value_of(name, declared.get(name), flags[name]) for name in typed if flags[name] != ()}
-                gathered = gather(options, given, _warn)
+                gathered = gather(options, given, warn)
             except OptionError as error:
                 raise click.UsageError(str(error), context) from None
             function(gathered)
@@ -57,7 +57,7 @@ def command(options: type[T], short_help: str, config: bool = False) -> Callable
     return decorate
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     tell(f"warning: {message}")
 
 
@@ -67,10 +67,10 @@ def _value_of(name: str, option: Option | None, typed: Any) -> Any:
         return typed
     last = typed[-1]
     if len(set(typed)) > 1:
-        _warn(f"{flag_of(name)} is given {len(typed)} times, and takes one value. Only the last, {last!r}, is used.")
+        warn(f"{flag_of(name)} is given {len(typed)} times, and takes one value. Only the last, {last!r}, is used.")
     if option is None:
         return last
-    warn_of_doubt(option, last, _warn)
+    warn_of_doubt(option, last, warn)
     return option.from_text(last)
 
 

@@ -10,8 +10,7 @@ import click
 from click import IntRange, option
 
 from lmshard.cli import reports, terminal, texts
-from lmshard.cli.flags import FlagType
-from lmshard.display.phrases import tell
+from lmshard.cli.flags import FlagType, warn
 from lmshard.options.values import Count
 from lmshard.read.dataset import Dataset
 from lmshard.read.options import SampleOptions
@@ -57,7 +56,7 @@ def inspect(
     from lmshard.examine import forecast, overview
 
     if tokens is not None:
-        _print(forecast.planned_usage(datasets, weights, tokens, seq_len), as_json, reports.usage)
+        _print(forecast.planned_usage(datasets, weights, tokens, seq_len, warn), as_json, reports.usage)
     elif len(datasets) > 1 or weights or seq_len:
         raise click.UsageError(
             "Several datasets, --weights and --seq-len describe a run. Give its budget with --tokens."
@@ -106,10 +105,11 @@ def show(datasets: tuple[str, ...], doc: int | None, color: bool | None, as_json
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     split = flags["split"] or (Dataset(datasets[0]).splits[0] if datasets else "train")
     if doc is not None:
-        _print(show_document(Dataset(datasets[0]), split, doc), as_json, partial(texts.document, color=color), color)
+        found = show_document(Dataset(datasets[0]), split, doc, flags["exclude"], warn)
+        _print(found, as_json, partial(texts.document, color=color), color)
     else:
         flags |= {"step": flags["step"] or 0, "split": split, "shuffle": _ORDERS[flags["shuffle"]]}
-        found = show_steps(datasets, StepQuery(**flags), lambda message: tell(f"warning: {message}"))
+        found = show_steps(datasets, StepQuery(**flags), warn)
         _print(found, as_json, partial(texts.steps, color=color), color)
 
 

@@ -11,6 +11,8 @@ def document(found: dict[str, Any], color: bool) -> list[str]:
     heading = f"{found['split']} document {found['document']}: {_origin(found)}, {len(found['tokens']):,} tokens"
     if "runs" in found:
         heading += f", {sum(found['loss_mask']):,} trained ({_legend(color)})"
+    if found.get("excluded"):
+        heading += ", excluded"
     return [_heading(heading, color), _text(found, color)]
 
 

@@ -198,7 +198,7 @@ class AuditedEngine:
     def encode(self, texts: list[str], seed: int) -> tuple[Flat, Array]:
         """The ids, and each text's seeded hash."""
         flat = self._engine.encode(texts)
-        hashes = _content_hashes(texts, seed)  # second, since the engine has left each string's UTF-8 form cached
+        hashes = content_hashes(texts, seed)  # second, since the engine has left each string's UTF-8 form cached
         if self._engine.name != REFERENCE and len(flat.ids):
             self._audit(texts, flat, hashes)
         return flat, hashes
@@ -220,7 +220,7 @@ class AuditedEngine:
             self._owed -= len(text)
 
 
-def _content_hashes(texts: list[str], seed: int) -> Array:
+def content_hashes(texts: list[str], seed: int) -> Array:
     hashed = xxhash.xxh3_64_intdigest
     seed %= 1 << 64
     hashes = np.array([hashed(text.encode(), seed) for text in texts], np.uint64)

@@ -1,6 +1,6 @@
 """What a token budget would take of each dataset of a mixture."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lmshard.errors import LmshardError
@@ -13,7 +13,9 @@ from lmshard.read.usage import usage_at
 _USUAL_SEQ_LEN = 1024  # the length changes the number of samples, and hardly the tokens or epochs
 
 
-def planned_usage(paths: Sequence[str], weights: Sequence[float], tokens: int, seq_len: int | None) -> dict[str, Any]:
+def planned_usage(
+    paths: Sequence[str], weights: Sequence[float], tokens: int, seq_len: int | None, warn: Callable[[str], None]
+) -> dict[str, Any]:
     """Without `weights`, each dataset has the share that its size gives it."""
     if len(set(paths)) < len(paths):
         raise LmshardError("A dataset is named twice. Name each once, with the sum of its weights.")
@@ -25,6 +27,8 @@ def planned_usage(paths: Sequence[str], weights: Sequence[float], tokens: int, s
         seq_len = max(1, min(_USUAL_SEQ_LEN, *(size - 1 for size in sizes)))
     weights = weights or sizes
     sequence = SampleSequence(SampleOptions(dict(zip(paths, weights)), seq_len))
+    for doubt in sequence.doubts:
+        warn(doubt)
     usage = usage_at(sequence, Position.start(sequence.weights), tokens // sequence.seq_len)
     return {
         "tokens": tokens,

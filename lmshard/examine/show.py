@@ -12,7 +12,7 @@ from lmshard.errors import LmshardError
 from lmshard.format.layout import Array
 from lmshard.read.cursor import Position, advance
 from lmshard.read.dataset import Dataset
-from lmshard.read.exclusion import read_exclusions
+from lmshard.read.exclusion import match_exclusions, read_exclusions
 from lmshard.read.fields import Batch, Batcher, Picks
 from lmshard.read.options import Data, SampleOptions
 from lmshard.read.ranks import resolve_rank
@@ -55,15 +55,21 @@ class StepQuery(NamedTuple):
         )
 
 
-def show_document(dataset: Dataset, split: str, number: int) -> dict[str, Any]:
+def show_document(
+    dataset: Dataset, split: str, number: int, exclude: str | None, warn: Callable[[str], None]
+) -> dict[str, Any]:
     documents = dataset.documents(split)
     if not -len(documents) <= number < len(documents):
         remedy = f"Give --doc 0 to {len(documents) - 1}" if len(documents) else "Choose the other with --split"
         raise LmshardError(f"The {split} split has {len(documents):,} documents, and no number {number}. {remedy}.")
     document = documents[number]
+    number %= len(documents)
+    (excluded,) = match_exclusions(read_exclusions(exclude or []), [dataset], warn)
+    is_excluded = excluded is not None and excluded.holds(dataset.split(split).entries(number, number + 1))[0]
     return {
         "split": split,
-        "document": number % len(documents),
+        "document": number,
+        **({"excluded": True} if is_excluded else {}),
         "source": document.source,
         "row": document.row,
         "offset": document.offset,
@@ -124,11 +130,16 @@ def _sources_of(loaded: LoadedState, state_path: str, paths: Sequence[str]) -> d
         named |= dict.fromkeys(dataset.fingerprints, str(dataset.location))
     if not named and not loaded.saved.paths:
         raise LmshardError("Name the dataset that the state was saved on.")
-    return {
-        named.get(place.fingerprint) or place.path: weight
-        for place, weight in zip(loaded.places, loaded.saved.initial_weights)
-        if not place.has_left
-    }
+    weights = {}
+    for place, weight in zip(loaded.places, loaded.saved.initial_weights):
+        if place.has_left:
+            continue
+        if place.fingerprint not in named and place.fingerprint not in Dataset(place.path).fingerprints:
+            raise LmshardError(
+                f"{place.path} is no longer the dataset that {state_path} was saved on. Name a copy of that."
+            )
+        weights[named.get(place.fingerprint, place.path)] = weight
+    return weights
 
 
 def _rows(sequence: SampleSequence, picks: Picks, batch: Batch) -> Iterator[dict[str, Any]]:

@@ -87,10 +87,14 @@ def require_same_rules(out: Location, stored: str | None, request: Request) -> N
 def _option_changes(differences: list[Difference]) -> str:
     if any(found.name == "tokenizer" for found in differences):
         differences = [found for found in differences if found.name not in _FOLLOW_THE_TOKENIZER]
-    return "; ".join(
-        f"{_NOT_FLAGS.get(name, flag_of(name))} was {before!r:.80}, and is now {now!r:.80}"
-        for name, before, now in differences
-    )
+    return "; ".join(map(_option_change, differences))
+
+
+def _option_change(difference: Difference) -> str:
+    name, before, now = difference
+    if name == "exclude":  # of which a recipe keeps only a digest
+        return "--exclude named other documents"
+    return f"{_NOT_FLAGS.get(name, flag_of(name))} was {before!r:.80}, and is now {now!r:.80}"
 
 
 def _label(entry: InputEntry) -> str:

@@ -17,6 +17,14 @@ def lies_in_epoch(sequence: SampleSequence, position: Position, epoch: int) -> b
     return start <= sample < stop or (sample == stop and position.epoch == epoch)
 
 
+def left_of_grown_epoch(sequence: SampleSequence, position: Position, epoch: int) -> int:
+    """The samples of an epoch that an append made longer, which going on to `epoch` would pass over."""
+    growth = position.growths[sequence.place_of(0)]
+    if not growth.appends or epoch <= growth.epoch:
+        return 0
+    return max(0, sequence.epoch_start(growth.epoch + 1, position) - position.cursor.sample)
+
+
 def at_epoch(sequence: SampleSequence, position: Position, epoch: int) -> Position:
     """The start of an epoch. Sources that have left stay where they stood."""
     place = sequence.place_of(0)

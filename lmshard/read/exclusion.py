@@ -185,9 +185,9 @@ def _no_such_source(name: str, known: list[str], datasets: Sequence[Dataset]) ->
             "the dataset with `lmshard tokenize`."
         )
     same_file_name = [other for other in known if other.endswith(f"/{os.path.basename(name)}")]
-    hint = did_you_mean(name, (same_file_name or known)[:_NAMES_TO_SUGGEST_FROM])
+    hint = did_you_mean(name, same_file_name[:_NAMES_TO_SUGGEST_FROM])  # any other would be other data
     return LmshardError(
         f"The exclusion list names {name!r}, which is no source of {', '.join(str(d.location) for d in datasets)}. "
-        f"A source is an input file, named as `lmshard show` prints it. Correct the name, or take it off the list. "
-        f"{hint}"
+        f"A source is an input file, named as `lmshard show` prints it, such as {known[0]}. Correct the name, or take "
+        f"it off the list. {hint}".strip()
     )

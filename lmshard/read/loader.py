@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from lmshard.errors import LmshardError, warn
 from lmshard.read.cursor import LAST_POSITION, Cursor, Position, rows_before
-from lmshard.read.epochs import at_epoch, lies_in_epoch
+from lmshard.read.epochs import at_epoch, left_of_grown_epoch, lies_in_epoch
 from lmshard.read.exclusion import Exclude, read_exclusions
 from lmshard.read.fields import Batch, Batcher, LeftOut, keep_heap_for
 from lmshard.read.forks import pause_for_forks
@@ -164,7 +164,7 @@ class BaseLoader(Generic[B]):
 
     @property
     def dropped_samples(self) -> int:
-        """Those that `drop_last` leaves out at the end, on all ranks together, if the batch size stays as it is."""
+        """Those that `drop_last` leaves out at the end of this loop, on all ranks together, at this batch size."""
         rows = self._rows_left(self.seq_len)
         return rows % (self.batch_size * self.world_size) if rows and self._drop_last else 0
 
@@ -254,7 +254,7 @@ class BaseLoader(Generic[B]):
         with self._lock:
             moved = self._position.moved_to(sample)
             has_history = self._sequence.has_other_places and sample < self._position.mixture.start
-            if sample and (has_history or moved.growths != self._position.growths):
+            if has_history or moved.growths != self._position.growths:
                 warn(
                     f"Sample {sample:,} lies before this run's data changed, so what follows is not what was served "
                     "then. To go back exactly, load a state from that time."
@@ -273,6 +273,11 @@ class BaseLoader(Generic[B]):
             if self._placed_by == "state" and lies_in_epoch(self._sequence, self._position, epoch):
                 self._position = self._position._replace(epoch=epoch)
                 return
+            if self._placed_by == "state" and (unseen := left_of_grown_epoch(self._sequence, self._position, epoch)):
+                warn(
+                    f"set_epoch({epoch}) passes over the {unseen:,} samples that are left of the epoch in which "
+                    "the data grew. To serve them first, start the loop at that epoch."
+                )
             before, self._position = self.position, at_epoch(self._sequence, self._position, epoch)
             epochs = self._options.epochs or 1
             if epochs > 1 and self.position < before:

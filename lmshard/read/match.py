@@ -7,6 +7,11 @@ from lmshard.errors import LmshardError
 from lmshard.read.samples import Samples
 from lmshard.read.sequence import Place, SampleSequence
 
+_REPLACED = (
+    "was built again and not appended to, so it joins as a new source, and all that it shares with the old one is "
+    "served again"
+)
+
 
 class _Candidate(NamedTuple):
     """A source that could be the one in a saved place. The likeliest sort first."""
@@ -54,13 +59,12 @@ class SourceMatch:
 
     def _comings_and_goings(self) -> list[str]:
         names = self._opened.names
-        changes = [f"{names[source]} joins" for source in self.newcomers]
-        for number, place in enumerate(self._saved):
-            if place.has_left and number in self.source_in:
-                changes.append(f"{names[self.source_in[number]]} returns")
-            elif not place.has_left and number not in self.source_in:
-                changes.append(f"{place.path or 'a source'} leaves")
-        return changes
+        leaving = [place for at, place in enumerate(self._saved) if not place.has_left and at not in self.source_in]
+        paths = {source: str(self._opened.sources[source].dataset.location) for source in self.newcomers}
+        replaced = set(paths.values()) & {place.path for place in leaving}
+        changes = [f"{names[source]} {_REPLACED if path in replaced else 'joins'}" for source, path in paths.items()]
+        changes += [f"{names[source]} returns" for at, source in self.source_in.items() if self._saved[at].has_left]
+        return changes + [f"{place.path or 'a source'} leaves" for place in leaving if place.path not in replaced]
 
     def require_known(self) -> None:
         """An older copy of a source must not pass for a newcomer, which would serve its samples again."""

@@ -24,7 +24,7 @@ def resume(opened: SampleSequence, loaded: LoadedState, strict: bool) -> Resumed
     if strict and match.comings_and_goings:
         raise LmshardError(
             f"This loader state was saved on other sources: {'; '.join(match.comings_and_goings)}. To go on with "
-            "these, and repeat nothing, build the loader with strict=False."
+            "these, build the loader with strict=False."
         )
     if opened.is_validation:
         return _resume_validation(opened, loaded, match)
@@ -48,6 +48,8 @@ def resume(opened: SampleSequence, loaded: LoadedState, strict: bool) -> Resumed
     sequence = opened.arranged(sources, match.places(sources))
     if match.comings_and_goings:
         position = _past_a_window_that_left(position, sequence, changes)
+        if loaded.saved.weights != loaded.saved.initial_weights:
+            changes.append("the loader's own weights replace those that the run had changed to")
         position = position.joined(len(match.newcomers)).reweighted(sequence.weights)
     elif tuple(loaded.saved.initial_weights) != sequence.weights:
         # A script that is merely restarted keeps the weights it had set; one that was edited gets its new ones.

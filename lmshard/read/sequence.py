@@ -61,6 +61,7 @@ class SampleSequence:
         sources = [open_samples(dataset, options, self.seq_len, its) for dataset, its in zip(datasets, excluded)]
         self.canonical = sorted(range(len(datasets)), key=lambda number: datasets[number].fingerprint)
         self._arrange(sources, [Place.of(sources[number], number) for number in self.canonical])
+        self._note_shared_data()
         self._note_unscored_sources()
 
     def _arrange(self, sources: list[Samples], places: list[Place]) -> None:
@@ -97,6 +98,16 @@ class SampleSequence:
                 sources[number] = self.as_it_was(number, fingerprint)
         canonical = sorted(range(len(sources)), key=fingerprints.__getitem__)
         return self.arranged(sources, [Place.of(sources[number], number) for number in canonical])
+
+    def _note_shared_data(self) -> None:
+        first_with: dict[str, str] = {}  # by origin
+        for name, source in zip(self.names, self.sources):
+            other = first_with.setdefault(source.dataset.fingerprints[0], name)
+            if other != name:
+                self.doubts.append(
+                    f"{other} and {name} are copies of one dataset, but for what was appended to them. What they share "
+                    "is served by each."
+                )
 
     def _note_unscored_sources(self) -> None:
         most = self.options.max_samples

@@ -87,7 +87,7 @@ def test_pack_with_a_list_that_changes(tokenize, texts, tmp_path):
         grown(number)
         assert "warning" not in run(*command, "--append").stderr
     assert "already complete" in run(*command).stdout
-    assert "--exclude was" in run(*command[:-2], code=1).stderr
+    assert "--exclude named other documents" in run(*command[:-2], code=1).stderr
     listed.append({"source": str(tmp_path / "0.jsonl"), "row": 4})
     data = grown(2)
     result = run(*command, "--append")

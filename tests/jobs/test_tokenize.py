@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from lmshard.encode.documents import content_hashes
+from lmshard.encode.engine import content_hashes
 from lmshard.jobs.tokenize.parts import Part
 from tests.support import decoded, files, ids, jsonl, rows, run, write, write_jsonl
 

@@ -201,6 +201,29 @@ def test_an_older_copy_is_no_newcomer(versions):
         resumed({versions["web"][0]: 1, versions["code"][0]: 1}, state)
 
 
+def test_what_would_be_served_twice_is_named(versions, tmp_path):
+    web, law = shutil.copytree(versions["web"][0], tmp_path / "web"), versions["law"][0]
+    state = Loader({web: 1, law: 1}, LENGTH).state_dict()
+    with pytest.warns(LmshardWarning, match="copies of one dataset"):
+        Loader({web: 1, versions["web"][1]: 1}, LENGTH)
+    shutil.rmtree(web)
+    shutil.copytree(versions["code"][0], web)
+    resumed({web: 1, law: 1}, state, "web was built again and not appended to")
+    shown = run("show", "--state", write(tmp_path / "state.json", json.dumps(state)), code=1)
+    assert "web is no longer the dataset" in shown.stderr
+
+
+def test_what_a_change_sets_aside_is_named(versions):
+    web, law = versions["web"], versions["law"][0]
+    loader = Loader({web[0]: 1, law: 1}, LENGTH)
+    loader.set_weights({web[0]: 1, law: 0})
+    resumed({web[0]: 1, law: 1, versions["code"][0]: 1}, loader.state_dict(), "own weights replace")
+    loader = Loader(web[0], LENGTH, epochs=1)
+    list(loader)
+    with pytest.warns(LmshardWarning, match=f"passes over the {windows(web[3]) - windows(web[0])} samples"):
+        resumed(web[3], loader.state_dict(), "grows", epochs=1).set_epoch(1)
+
+
 def test_strict_goes_on_with_the_data_as_it_was(versions):
     loader = Loader(versions["web"][0], LENGTH, epochs=3, fields=FIELDS)
     loader.next_batch(2)

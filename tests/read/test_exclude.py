@@ -103,6 +103,12 @@ def test_the_pieces_of_show_serve_as_they_are(dataset, tmp_path):
     assert run(*step, "--exclude", lines).stdout.count("(excluded, and served as padding)") == len(pieces)
 
 
+def test_show_marks_an_excluded_document(dataset, tmp_path):
+    listed = write_jsonl(tmp_path / "bad.jsonl", [run_json("show", dataset.path, "--doc", 1)])
+    marked = ["excluded" in run_json("show", dataset.path, "--doc", n, "--exclude", listed) for n in range(3)]
+    assert marked == [False, True, False]
+
+
 def test_a_state_loads_under_any_list(dataset):
     listed = some_of(dataset, 0.1)
     loader = Loader(dataset, 16, exclude=listed)
