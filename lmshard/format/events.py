@@ -84,6 +84,8 @@ HARMLESS: dict[str, Notice | None] = {
     "null": None,
     "no_tokens": None,
     "skip_docs": None,
+    "filtered": None,
+    "duplicate": None,
     "in_validation": Notice("repeated a validation document", "Copies of training documents are not looked for"),
     "missing_field": Notice("lacked the field", "Check --text-field if that is not expected"),
     # Text

@@ -82,6 +82,9 @@ class TokenizeRecipe(Recipe):
     prompt_field: str | None = None
     completion_field: str | None = None
     context_field: str | None = None
+    # Any kind
+    where: str | None = None
+    dedup: bool = False
 
 
 @dataclass(frozen=True)

@@ -153,6 +153,10 @@ class TokenizeOptions(ShardingOptions):
         OneOf(AnswerAs), None, "How an answer names its choice; number counts from 1.", otherwise="from the answers"
     )
     subject_field: str = option(Text(), "subject")
+    where: str | None = option(
+        Text("EXPR"), None, "Keep the records for which it is true: \"score >= 3 and lang == 'en'\"."
+    )
+    dedup: bool = option(Switch(), False, "Keep only the first of each set of equal documents.")
     val_tokens: int | None = option(Count(0), None, "Of shard 0; 0 for none.", otherwise="1%, one shard at most")
     val_from: ValFrom = option(
         OneOf(ValFrom), "sample", "By content hash over the whole corpus, or its first documents."

@@ -68,6 +68,8 @@ class TokenizeKeywords(_ShardingKeywords, total=False):
     answer_field: str
     answer_as: AnswerAs | None
     subject_field: str
+    where: str | None
+    dedup: bool
     val_tokens: Amount | None
     val_from: ValFrom
     val_input: Inputs

@@ -156,6 +156,8 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
         val_inputs=len(val_inputs),
         bos_id=bos_id,
         eos_id=eos_id,
+        where=options.where,
+        dedup=options.dedup,
     )
     recipe = kind.completed(recipe, options, tokenizer, templates)
     if kind.name == "choice":
