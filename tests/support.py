@@ -161,9 +161,9 @@ class Tokenize:
         assert out or not (self.out / "manifest.json").exists()
         return result.stderr
 
-    def sized(self, source, sizes, workers=2, **options):
+    def sized(self, source, sizes, workers=2, out=None, **options):
         """With the work divided as only a large corpus would have it."""
-        self.arguments()
+        self.arguments(out=out)
         wanted = TokenizeOptions(
             inputs=source, out=self.out, tokenizer=self.tokenizer, workers=workers, sizes=Sizes(**sizes), **options
         )

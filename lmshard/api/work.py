@@ -62,6 +62,7 @@ def _pack(options: PackOptions, observer: Observer) -> Result:
 
 def _result(outcome: "Outcome", out: str | None, began: float) -> Result:
     from lmshard.examine.overview import summarize
+    from lmshard.jobs.tokenize.copy_share import copy_share
 
     result = {"path": out, "state": outcome.state, "seconds": round(time.monotonic() - began, 2)}
     if outcome.manifest is None:
@@ -69,4 +70,5 @@ def _result(outcome: "Outcome", out: str | None, began: float) -> Result:
     summary = summarize(outcome.manifest)
     if outcome.is_append:
         result["added"] = summary["appends"][-1] if outcome.state == "finished" else None
-    return result | summary
+    assert out
+    return result | summary | {"copy_share": copy_share(locate(out), outcome.manifest)}

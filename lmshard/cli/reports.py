@@ -44,6 +44,8 @@ def _summary(result: Result) -> Iterator[tuple[str, str]]:
     yield "records", _records(accounting)
     if accounting["notes"]:
         yield "noted", _reasons(accounting["notes"])
+    if result.get("copy_share") is not None:
+        yield "copies", _copies(result["copy_share"])
     if has_masks(result["kind"]):
         yield "trained", f"{result['trained_share']:.1%} of the tokens"
     if packing:
@@ -62,6 +64,12 @@ def _records(accounting: Result) -> str:
     if skipped:
         text += f" ({_reasons(skipped)})"
     return text
+
+
+def _copies(share: float) -> str:
+    if share == 0:
+        return "none found"
+    return f"about {share:.1%} of the documents" if share >= 0.001 else "under 0.1% of the documents"
 
 
 def _packing_rows(packing: Result) -> list[tuple[str, str]]:

@@ -8,6 +8,7 @@ import numpy as np
 from lmshard.format.manifest import Manifest
 from lmshard.format.totals import additions
 from lmshard.format.writing import check_index
+from lmshard.jobs.tokenize.copy_share import copy_share
 from lmshard.read.dataset import Dataset
 
 _BUCKETS = 64  # one for each power of two
@@ -45,7 +46,8 @@ def inspect(dataset: Dataset) -> dict[str, Any]:
     if dataset.manifest is None:
         return path | _sizes(dataset)
     check_index(dataset.location, dataset.manifest)
-    return path | summarize(dataset.manifest) | {"options": dataset.manifest["options"]} | _from_index(dataset)
+    copies = {"copy_share": copy_share(dataset.location, dataset.manifest)}
+    return path | summarize(dataset.manifest) | copies | {"options": dataset.manifest["options"]} | _from_index(dataset)
 
 
 def _sizes(dataset: Dataset) -> dict[str, Any]:

@@ -68,6 +68,7 @@ NOTES: dict[str, Notice] = {
     ),
     "empty_turn_left_out": Notice("had an answer with nothing to train on, of which --per-turn made no document"),
     "turn_in_validation": Notice("had a turn that equals a validation document, which was left out"),
+    "repeated_turn": Notice("had a turn that equals an earlier document, which --dedup left out"),
     # Multiple choice
     "null_choice": Notice(
         "had a null before the last choice, which was left out",
@@ -86,7 +87,7 @@ HARMLESS: dict[str, Notice | None] = {
     "skip_docs": None,
     "filtered": None,
     "duplicate": None,
-    "in_validation": Notice("repeated a validation document", "Copies of training documents are not looked for"),
+    "in_validation": Notice("repeated a validation document"),
     "missing_field": Notice("lacked the field", "Check --text-field if that is not expected"),
     # Text
     "empty_row": None,

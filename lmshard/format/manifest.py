@@ -93,7 +93,11 @@ class Choice(TypedDict):
     subjects: dict[str, str]  # the index's code, in decimal, to the name
 
 
-class Contents(TypedDict):
+class _Estimated(TypedDict, total=False):
+    copy_share: float  # of the documents; absent from small, deduplicated and packed datasets
+
+
+class Contents(_Estimated):
     """What a job knows of its dataset before the shards are written."""
 
     kind: KindName

@@ -92,6 +92,7 @@ class Sizes:
     part_documents: int = 1 << 19
     run_tokens: int = 64 << 20  # that one shuffle task sorts
     fan_in: int = 128  # runs that one shuffle task reads
+    group_documents: int = 4 << 20  # that one task of --dedup sorts
     direct_runs: int = 8  # a corpus of up to this many runs is shuffled in one pass
 
 

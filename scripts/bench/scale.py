@@ -1,9 +1,10 @@
 """The real planning and commit code, on made-up summaries of a corpus too large to have.
 
-python -m scripts.bench.scale OUT FILES TOKENS [--shuffle]
+python -m scripts.bench.scale OUT FILES TOKENS [--shuffle] [--dedup]
 """
 
 import dataclasses
+import itertools
 import json
 import resource
 import sys
@@ -15,14 +16,18 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from lmshard.encode.documents import HASH_END
+from lmshard.format.manifest import Accounting
 from lmshard.jobs.commit import Written, finished_file
 from lmshard.jobs.output import claim
 from lmshard.jobs.tokenize.assemble import AssembleShard
+from lmshard.jobs.tokenize.copies import Sampled, SampleHashes
+from lmshard.jobs.tokenize.dedup.tasks import JudgeShare, KeySlices, Sifted, SiftSlices
 from lmshard.jobs.tokenize.encode_unit import FileSummary, PartSummary, UnitSummary
 from lmshard.jobs.tokenize.job import build_dataset
-from lmshard.jobs.tokenize.parts import Slice, finish_part, total_tokens
+from lmshard.jobs.tokenize.parts import Flags, Slice, finish_part, total_tokens
 from lmshard.jobs.tokenize.plan import make_plan
 from lmshard.jobs.tokenize.shuffle import MergeRuns, SortStretch
 from lmshard.jobs.tokenize.validation import Candidates, FindCandidates
@@ -78,6 +83,30 @@ class Pretender:
         self.counts.update(reads=len(work.slices) + 1, files=1)
         return Candidates(Slice(work.name, len(entries) * DOCUMENT, len(entries)), counts.tolist())
 
+    def SampleHashes(self, payload: bytes) -> Sampled:
+        work = msgspec.json.decode(payload, type=SampleHashes)
+        records = sum(piece.documents for piece in work.slices)
+        hashes = self._rng.integers(work.bound, size=self._rng.binomial(records, work.bound / HASH_END))
+        self.counts.update(reads=len(work.slices))
+        return Sampled(records, len(hashes), hashes.tolist(), 0, None)
+
+    def KeySlices(self, payload: bytes) -> None:
+        self.counts.update(reads=len(msgspec.json.decode(payload, type=KeySlices).slices), files=2)
+
+    def JudgeShare(self, payload: bytes) -> None:
+        self.counts.update(reads=msgspec.json.decode(payload, type=JudgeShare).round.groups, files=1)
+
+    def SiftSlices(self, payload: bytes) -> Sifted:
+        """Every slice loses a tenth of its documents."""
+        work = msgspec.json.decode(payload, type=SiftSlices)
+        flags = Flags(work.round.flags_file(work.group), 0)
+        counts = [piece.documents * 9 // 10 for piece in work.slices]
+        kept = [replace(piece, tokens=n * DOCUMENT, documents=n, kept=flags) for piece, n in zip(work.slices, counts)]
+        lost = sum(piece.documents for piece in work.slices) - sum(counts)
+        self.counts.update(reads=work.round.groups + 1 + len(work.slices), files=1)
+        change = Accounting(records=0, documents=-lost, tokens=-lost * DOCUMENT, skipped={"duplicate": lost}, notes={})
+        return Sifted(kept, change)
+
     def SortStretch(self, payload: bytes) -> Slice:
         work = msgspec.json.decode(payload, type=SortStretch)
         documents = sum(piece.documents for piece in work.slices)
@@ -101,8 +130,9 @@ class Pretender:
         return Written(work.task, tokens, 0, tokens, tokens // DOCUMENT, dict.fromkeys(("shards", "index"), "0" * 32))
 
 
-def simulate(out: Path, files: int, tokens: int, shuffle: bool) -> dict[str, Any]:
-    plan = make_plan(TokenizeOptions(inputs=(__file__,), out=str(out), kind="text", shuffle=shuffle), Observer())
+def simulate(out: Path, files: int, tokens: int, shuffle: bool, dedup: bool) -> dict[str, Any]:
+    options = TokenizeOptions(inputs=(__file__,), out=str(out), kind="text", shuffle=shuffle, dedup=dedup)
+    plan = make_plan(options, Observer())
     inputs = [
         Input(f"/corpus/crawl-{n // 1000:03}/part-{n:06}.jsonl.zst", tokens // files * 3 // 2, "mtime 0")
         for n in range(files)
@@ -115,12 +145,13 @@ def simulate(out: Path, files: int, tokens: int, shuffle: bool) -> dict[str, Any
     with claim(locate(out), plan.request, overwrite=True, successor=False, observer=Observer()) as workspace:
         assert isinstance(workspace, Workspace)
         manifest = build_dataset(plan, Stages(workspace, executor, Observer(), workers=4096, successor=False))
-    assert manifest["accounting"]["tokens"] == tokens
+    assert manifest["accounting"]["records"] * DOCUMENT == tokens
     seconds, peak = time.perf_counter() - began - executor.seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "input files": files,
         "tokens": tokens,
         "shuffle": shuffle,
+        "dedup": dedup,
         "driver seconds": seconds,
         "driver MB": peak / 1000,
         **executor.counts,
@@ -128,10 +159,11 @@ def simulate(out: Path, files: int, tokens: int, shuffle: bool) -> dict[str, Any
 
 
 def measure(bench: Bench) -> Results:
-    for files, flags in ((10_000, []), (100_000, []), (10_000, ["--shuffle"]), (100_000, ["--shuffle"])):
+    for flags, files in itertools.product(([], ["--shuffle"], ["--dedup"]), (10_000, 100_000)):
         bench.clear()
         yield output(sys.executable, "-m", "scripts.bench.scale", bench.out, files, files * 150 * 10**6, *flags)
 
 
 if __name__ == "__main__":
-    print(json.dumps(simulate(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), "--shuffle" in sys.argv)))
+    out, files, tokens, *flags = sys.argv[1:]
+    print(json.dumps(simulate(Path(out), int(files), int(tokens), "--shuffle" in flags, "--dedup" in flags)))

@@ -23,12 +23,13 @@ from lmshard.jobs.commit import commit, commit_append
 from lmshard.jobs.run import Outcome, run_plan
 from lmshard.jobs.tokenize.append_plan import plan_append
 from lmshard.jobs.tokenize.assemble import assemble
+from lmshard.jobs.tokenize.copy_share import share_to_store
 from lmshard.jobs.tokenize.digests import digest_validation
 from lmshard.jobs.tokenize.encode_corpus import Corpus, encode_corpus, free_unused_parts
-from lmshard.jobs.tokenize.parts import PartStore, part_names, total_tokens
+from lmshard.jobs.tokenize.parts import PartStore, part_names
 from lmshard.jobs.tokenize.plan import CORPUS, TokenizePlan, make_plan
 from lmshard.jobs.tokenize.shuffle import shuffle
-from lmshard.jobs.tokenize.validation import Division, split_head, split_sample
+from lmshard.jobs.tokenize.splits import Splits, make_splits, warn_of_copies
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
 from lmshard.runner.driver import require_executor
@@ -37,7 +38,6 @@ from lmshard.runner.workspace import Workspace
 from lmshard.storage import Location
 
 _SHORT_RUN_BYTES = 1 << 30
-_NOTABLE_TOKENS = 10_000  # a small corpus overshoots its validation target by less, with any ordinary document
 
 
 def tokenize(options: TokenizeOptions, observer: Observer) -> Outcome:
@@ -64,9 +64,10 @@ def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
     validation = digest_validation(options.target, old, stages) if old else None
     corpus = stages.once(CORPUS, Corpus, lambda: encode_corpus(plan, settings, store, stages, validation))
     free_unused_parts(corpus, stages)
-    division = stages.once("splits", Division, lambda: _divide(plan, corpus, store, stages))
-    train, val = division.train, division.val
-    workspace.free(part_names(corpus.train) - part_names(train, val))
+    splits = stages.once("splits", Splits, lambda: make_splits(plan, corpus, old, store, stages))
+    train, val = splits.train, splits.val
+    workspace.free(part_names(corpus.train, corpus.val) - part_names(train, val))
+    corpus = replace(corpus, train=[], val=[], accounting=splits.accounting)
     if old:  # the index numbers the new inputs after the old ones
         train = [replace(piece, file_base=piece.file_base + len(old["inputs"])) for piece in train]
     train_store = store
@@ -75,10 +76,15 @@ def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
         train_store = store.of_runs()
     shards = assemble(train_store, train, store, val, recipe.shard_tokens, stages)
 
+    contents = _grown_contents(old, plan, corpus) if old else _contents(plan, recipe, corpus)
+    if splits.copies and (share := share_to_store(options.target, old, contents, splits.copies.share)) is not None:
+        contents["copy_share"] = share
     if old:
-        manifest = commit_append(options.target, workspace, old, _grown_contents(old, plan, corpus), shards)
+        manifest = commit_append(options.target, workspace, old, contents, shards)
     else:
-        manifest = commit(options.target, workspace, _contents(plan, recipe, corpus), shards, _files(plan))
+        manifest = commit(options.target, workspace, contents, shards, _files(plan))
+    if splits.copies:
+        warn_of_copies(splits.copies, plan, stages.observer)
     _warn_of_records(corpus, options.target / plan.bad_records, stages.observer)
     if not shards:
         stages.observer.warn("No document is left of the new files. They count as held, and will not be read again.")
@@ -142,41 +148,6 @@ def _part_store(plan: TokenizePlan, stages: Stages) -> PartStore:
     if not in_memory:  # the run may have begun as a short local one
         stages.workspace.flush_parts()
     return PartStore(str(stages.workspace.folder), plan.recipe.kind, plan.recipe.dtype, durable=not in_memory)
-
-
-def _divide(plan: TokenizePlan, corpus: Corpus, store: PartStore, stages: Stages) -> Division:
-    tokens = total_tokens(corpus.train)
-    target = plan.validation_target(tokens)
-    if target is None:
-        return Division(train=[], val=corpus.train)
-    if target == 0:
-        return Division(corpus.train, corpus.val)
-    if target < tokens:
-        if plan.options.val_from == "head":
-            division = split_head(store, corpus.train, target)
-        else:
-            division = split_sample(store, corpus.train, target, stages)
-        if division.train and division.val:
-            _warn_if_far_from(target, total_tokens(division.val), tokens, stages.observer)
-            return division
-    stages.observer.warn(
-        f"The corpus ({tokens:,} tokens) is too small to split, so there is no validation shard and all of it is for "
-        "training. Lower --val-tokens, or pass --val-tokens 0 to say that this is meant."
-    )
-    return Division(corpus.train, val=[])
-
-
-def _warn_if_far_from(target: int, taken: int, tokens: int, observer: Observer) -> None:
-    if taken < target:
-        observer.warn(
-            f"Validation has {taken:,} tokens, not {target:,}: one huge or much repeated document would have taken "
-            "most of the corpus, and stays in training. Pass --val-input to choose for yourself."
-        )
-    elif taken - target > max(target, tokens // 10, _NOTABLE_TOKENS):
-        observer.warn(
-            f"Validation has {taken:,} of the {tokens:,} tokens, not {target:,}, because it holds one huge or much "
-            "repeated document. Choose other documents with --val-from sample and a --seed, or --val-input."
-        )
 
 
 def _stored(accounting: Accounting) -> Accounting:

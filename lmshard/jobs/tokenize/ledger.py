@@ -136,8 +136,10 @@ class Ledger:
         self._tokens += kept.tokens
         self.limits = self.limits.after(kept.first, documents, kept.tokens)
         if documents:
-            bases = {"file_base": numbering.file_base, "row_base": numbering.row_base}
-            self.slices.append(Slice(part.name, kept.tokens, documents, kept.first, kept.last, **bases))
+            file_base, row_base, _ = numbering
+            self.slices.append(
+                Slice(part.name, kept.tokens, documents, kept.first, kept.last, file_base=file_base, row_base=row_base)
+            )
         self.full = kept.end is not None
         return kept.end
 

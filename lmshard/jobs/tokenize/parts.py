@@ -22,6 +22,7 @@ from lmshard.storage import Location, locate
 
 FileEvent = tuple[int, Event]  # with the number of its file
 _SECTIONS = 4
+_GROUP_DOCUMENTS, _GROUP_SLICES = 4 << 20, 256
 
 
 class PartStore(Struct, frozen=True):
@@ -49,6 +50,13 @@ class PartStore(Struct, frozen=True):
         return self.file(part).writing(durable=self.durable)
 
 
+class Flags(NamedTuple):
+    """A bool for each document of a part, in a file beside the parts."""
+
+    file: str
+    offset: int  # at which the part's first document would have its flag
+
+
 class Slice(Struct, frozen=True, array_like=True, gc=False):
     """Documents [first, last) of a part whose content hashes are in [hash_low, hash_high)."""
 
@@ -62,14 +70,16 @@ class Slice(Struct, frozen=True, array_like=True, gc=False):
     file_base: int = 0  # a unit numbers files and rows from its own start
     row_base: int = 0
     exception: int | None = None  # a hash that is left out though it is in the range, or taken though it is not
+    kept: Flags | None = None  # false for the documents that --dedup leaves out
 
     @property
     def is_contiguous(self) -> bool:
-        return (self.hash_low, self.hash_high, self.exception) == (0, HASH_END, None)
+        return (self.hash_low, self.hash_high, self.exception, self.kept) == (0, HASH_END, None, None)
 
 
 class Part:
     def __init__(self, store: PartStore, name: str) -> None:
+        self._store = store
         data = store.file(name).map()
         sizes = data[-8 * _SECTIONS :].view("<i8")
         tokens, index, mask, self._events, _ = np.split(data, np.cumsum(sizes))
@@ -84,17 +94,21 @@ class Part:
     def entries(self, piece: Slice) -> Array:
         """A copy of a slice's index entries, with files and rows numbered for the whole corpus."""
         entries = self.index[piece.first : piece.last]
-        if piece.is_contiguous:
-            entries = entries.copy()
-        else:
-            hashes = entries["content_hash"]
-            chosen = (hashes >= piece.hash_low) & (hashes < piece.hash_high)
-            if piece.exception is not None:
-                chosen ^= hashes == piece.exception
-            entries = entries[chosen]
+        entries = entries.copy() if piece.is_contiguous else entries.compress(self.chosen(piece))
         entries["file"] += piece.file_base
         entries["row"] += piece.row_base
         return entries
+
+    def chosen(self, piece: Slice) -> Array:
+        """For each of documents [first, last), whether it is in the slice."""
+        hashes = self.index["content_hash"][piece.first : piece.last]
+        chosen: Array = (hashes >= piece.hash_low) & (hashes < piece.hash_high)
+        if piece.exception is not None:
+            chosen ^= hashes == piece.exception
+        if piece.kept:
+            start = piece.kept.offset + piece.first
+            chosen &= np.frombuffer(self._store.file(piece.kept.file).read(start, start + len(chosen)), bool)
+        return chosen
 
     def entries_beginning(self, piece: Slice, start: int, stop: int) -> Array:
         """Those of a slice's documents that begin in its tokens [start, stop)."""
@@ -129,12 +143,16 @@ def finish_part(file: BinaryIO, entries: Array, masks: Iterable[Array], events: 
     file.write(np.diff(ends, prepend=0).astype("<i8").tobytes())
 
 
-def count_records(entries: Array) -> int:
-    """Of index entries in source order. A record's documents are next to each other, and in one part."""
-    if not len(entries):
-        return 0
+def record_starts(entries: Array) -> Array:
+    """Where each record begins, among index entries in source order. Its documents are together, and in one part."""
     files, rows = entries["file"], entries["row"]
-    return 1 + int(np.count_nonzero((rows[1:] != rows[:-1]) | (files[1:] != files[:-1])))
+    opens_record = np.ones(len(entries), bool)
+    opens_record[1:] = (rows[1:] != rows[:-1]) | (files[1:] != files[:-1])
+    return np.flatnonzero(opens_record)
+
+
+def count_records(entries: Array) -> int:
+    return len(record_starts(entries))
 
 
 class Gathered(NamedTuple):
@@ -180,3 +198,17 @@ def part_names(*streams: Iterable[Slice]) -> set[str]:
 
 def total_tokens(slices: Iterable[Slice]) -> int:
     return sum(piece.tokens for piece in slices)
+
+
+def in_groups(slices: Iterable[Slice]) -> Iterator[list[Slice]]:
+    """As many as one task should read the indexes of."""
+    group: list[Slice] = []
+    documents = 0
+    for piece in slices:
+        group.append(piece)
+        documents += piece.documents
+        if documents >= _GROUP_DOCUMENTS or len(group) == _GROUP_SLICES:
+            yield group
+            group, documents = [], 0
+    if group:
+        yield group

@@ -1,7 +1,6 @@
 """Choose the documents of shard 0."""
 
 import itertools
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +9,18 @@ from msgspec.structs import replace
 
 from lmshard.encode.documents import HASH_END
 from lmshard.format.layout import Array
-from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, count_records, part_names, total_tokens
+from lmshard.jobs.tokenize.parts import (
+    Gathered,
+    Part,
+    PartStore,
+    Slice,
+    count_records,
+    in_groups,
+    part_names,
+    total_tokens,
+)
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
-
-_TASK_DOCUMENTS, _TASK_SLICES = 4 << 20, 256
 
 
 class Division(Struct):
@@ -46,19 +52,30 @@ def split_head(store: PartStore, slices: list[Slice], target: int) -> Division:
     before = 0
     for number, piece in enumerate(slices):
         if before + piece.tokens >= target:
-            entries = Part(store, piece.part).entries(piece)
-            ends = entries["end"] - entries["start"][0]
-            count = int(ends.searchsorted(target - before)) + 1
-            while count < len(entries) and count_records(entries[count - 1 : count + 1]) == 1:
-                count += 1  # the turns of one conversation stay together
-            tokens = int(ends[count - 1])
-            cut = piece.first + count
-            head = replace(piece, tokens=tokens, documents=count, last=cut)
-            rest = replace(piece, tokens=piece.tokens - tokens, documents=piece.documents - count, first=cut)
+            head, rest = _cut_after(Part(store, piece.part), piece, target - before)
             later = slices[number + 1 :]
             return Division(train=[rest, *later] if rest.documents else later, val=[*slices[:number], head])
         before += piece.tokens
     return Division([], slices)
+
+
+def _cut_after(part: Part, piece: Slice, tokens: int) -> tuple[Slice, Slice]:
+    """A slice's records up to the one that reaches so many tokens, and the rest."""
+    index, chosen = part.index[piece.first : piece.last], part.chosen(piece)
+    ends = np.cumsum((index["end"] - index["start"]) * chosen)
+    count = int(ends.searchsorted(tokens)) + 1
+    while count < len(index) and count_records(index[count - 1 : count + 1]) == 1:
+        count += 1  # the turns of one conversation stay together
+    taken, documents, cut = int(ends[count - 1]), int(chosen[:count].sum()), piece.first + count
+    head = replace(piece, tokens=taken, documents=documents, last=cut)
+    return head, replace(piece, tokens=piece.tokens - taken, documents=piece.documents - documents, first=cut)
+
+
+def head_with_copies(store: PartStore, slices: list[Slice], head: list[Slice]) -> Division:
+    """Divide `slices` where `head` ends, which was taken from what deduplication left of them."""
+    number = [piece.part for piece in slices].index(head[-1].part)
+    index = Part(store, head[-1].part).index[slices[number].first : head[-1].last]
+    return split_head(store, slices, total_tokens(slices[:number]) + int(index["end"][-1] - index["start"][0]))
 
 
 def split_sample(store: PartStore, slices: list[Slice], target: int, stages: Stages) -> Division:
@@ -67,7 +84,7 @@ def split_sample(store: PartStore, slices: list[Slice], target: int, stages: Sta
     Hashes are uniform, so the threshold is known roughly in advance. Tasks copy out the documents under a generous
     bound, and the driver looks at those alone.
     """
-    groups = list(_groups(slices))
+    groups = list(in_groups(slices))
     found = _find_candidates(store, groups, target, stages)
     hashed = [_Hashed.read(store, candidates) for candidates in found]
     every = _Hashed(*map(np.concatenate, zip(*hashed)))
@@ -137,16 +154,3 @@ def _threshold(candidates: _Hashed, target: int, tokens: int) -> tuple[int, int 
     smaller_target = max(1, target * (tokens - int(sizes[0])) // tokens)
     last = min(int(totals.searchsorted(sizes[0] + smaller_target)), len(distinct) - 1)
     return int(distinct[last]) + 1, int(distinct[0])
-
-
-def _groups(slices: Sequence[Slice]) -> Iterator[list[Slice]]:
-    group: list[Slice] = []
-    documents = 0
-    for piece in slices:
-        group.append(piece)
-        documents += piece.documents
-        if documents >= _TASK_DOCUMENTS or len(group) == _TASK_SLICES:
-            yield group
-            group, documents = [], 0
-    if group:
-        yield group

@@ -1,0 +1,105 @@
+"""For a run without --dedup: how much of the corpus is copies, and how much of training is in validation too.
+
+Both come from the content hashes in the parts' indexes, so no token is read.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from lmshard.encode.documents import HASH_END
+from lmshard.format.layout import Array
+from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, in_groups, record_starts
+from lmshard.jobs.tokenize.validation import Division
+from lmshard.runner.stages import Assignment, Stages
+from lmshard.runner.task import Report
+
+_SAMPLE = 1 << 15  # records, about. A smaller corpus is counted exactly.
+_FEW_GROUPS = 4  # are read by the driver, sooner than a cluster would start a worker
+
+
+class Origin(NamedTuple):
+    file: int
+    row: int
+
+
+class Copies(Struct):
+    share: float  # of the records
+    in_validation: int  # training records that equal one there
+    first_in_validation: Origin | None
+
+
+class Sampled(Struct):
+    records: int
+    sampled: int  # of those, with a hash under the bound
+    hashes: list[int]  # the distinct ones of those
+    in_validation: int
+    first_in_validation: Origin | None
+
+
+class SampleHashes(Struct, frozen=True):
+    store: PartStore
+    slices: list[Slice]
+    bound: int
+    val: list[Slice]  # to compare with
+
+    def run(self, report: Report) -> Sampled:
+        result = Sampled(0, 0, [], 0, None)
+        val_hashes = np.sort(np.concatenate([[-1], *(self._records(piece)["content_hash"] for piece in self.val)]))
+        sample = []
+        for piece in self.slices:
+            records = self._records(piece)
+            hashes = records["content_hash"]
+            result.records += len(records)
+            sample.append(hashes[hashes < self.bound])
+            if self.val:
+                shared = records[val_hashes.take(val_hashes.searchsorted(hashes), mode="clip") == hashes]
+                result.in_validation += len(shared)
+                if len(shared) and result.first_in_validation is None:
+                    result.first_in_validation = Origin(*shared[["file", "row"]][0].item())
+        result.sampled = sum(map(len, sample))
+        result.hashes = np.unique(np.concatenate(sample)).tolist()
+        return result
+
+    def _records(self, piece: Slice) -> Array:
+        """The documents of one record share its hash."""
+        entries = Part(self.store, piece.part).entries(piece)
+        starts = record_starts(entries)
+        return entries if len(starts) == len(entries) else entries[starts]
+
+
+def survey_copies(store: PartStore, division: Division, may_share: bool, stages: Stages) -> Copies:
+    """Validation `may_share` text with training unless it was chosen by hash."""
+    documents = sum(piece.documents for piece in [*division.train, *division.val])
+    if not documents:
+        return Copies(0, 0, None)
+    bound = min(HASH_END, HASH_END * _SAMPLE // documents)
+    to_compare = division.val if may_share else []
+    works = [SampleHashes(store, group, bound, to_compare) for group in in_groups(division.train)]
+    here = len(works) <= _FEW_GROUPS
+    works += [SampleHashes(store, group, bound, []) for group in in_groups(division.val)]
+    weights = [sum(piece.documents for piece in work.slices) * store.columns.itemsize for work in works]
+    assignments = [Assignment(work, weight, here=here) for work, weight in zip(works, weights)]
+    found = list(stages.run("copies", assignments, Sampled))
+    share = estimated_share(
+        records=sum(some.records for some in found),
+        sampled=sum(some.sampled for some in found),
+        distinct=len(set().union(*(some.hashes for some in found))),
+        rate=bound / HASH_END,
+    )
+    first = next((some.first_in_validation for some in found if some.first_in_validation), None)
+    return Copies(share, sum(some.in_validation for some in found), first)
+
+
+def estimated_share(records: int, sampled: int, distinct: int, rate: float) -> float:
+    """A sample by hash takes each text with all its copies, or not at all.
+
+    The share within the sample is exactly 0 for a corpus without copies. But it goes wrong if a few texts make up much
+    of the corpus, and the sample is then far from its expected size. The distinct texts are sampled fairly even so.
+    """
+    expected = records * rate
+    if sampled and abs(sampled - expected) <= 4 * math.sqrt(expected):
+        return 1 - distinct / sampled
+    return max(0, 1 - max(1, distinct / rate) / records)

@@ -1,0 +1,1 @@
+"""--dedup: keep the first of each set of equal documents, in the whole corpus."""
