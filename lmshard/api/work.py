@@ -70,5 +70,7 @@ def _result(outcome: "Outcome", out: str | None, began: float) -> Result:
     summary = summarize(outcome.manifest)
     if outcome.is_append:
         result["added"] = summary["appends"][-1] if outcome.state == "finished" else None
-    assert out
-    return result | summary | {"copy_share": copy_share(locate(out), outcome.manifest)}
+        summary["copy_share"] = outcome.manifest.get("copy_share")  # an append reads no old shard, however small
+    else:
+        summary["copy_share"] = copy_share(locate(str(out)), outcome.manifest)
+    return result | summary

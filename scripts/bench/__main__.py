@@ -13,6 +13,7 @@ SECTIONS = {
     "engines": tokenizing.against_the_reference,
     "growth": tokenizing.at_ten_times_the_input,
     "shuffle": tokenizing.shuffle_and_dry_run,
+    "dedup": tokenizing.dedup,
     "read": reading.warm,
     "cold": reading.cold,
     "huge": reading.huge,

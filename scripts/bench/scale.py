@@ -27,7 +27,7 @@ from lmshard.jobs.tokenize.copies import Sampled, SampleHashes
 from lmshard.jobs.tokenize.dedup.tasks import JudgeShare, KeySlices, Sifted, SiftSlices
 from lmshard.jobs.tokenize.encode_unit import FileSummary, PartSummary, UnitSummary
 from lmshard.jobs.tokenize.job import build_dataset
-from lmshard.jobs.tokenize.parts import Flags, Slice, finish_part, total_tokens
+from lmshard.jobs.tokenize.parts import KeptFlags, Slice, finish_part, total_tokens
 from lmshard.jobs.tokenize.plan import make_plan
 from lmshard.jobs.tokenize.shuffle import MergeRuns, SortStretch
 from lmshard.jobs.tokenize.validation import Candidates, FindCandidates
@@ -99,7 +99,7 @@ class Pretender:
     def SiftSlices(self, payload: bytes) -> Sifted:
         """Every slice loses a tenth of its documents."""
         work = msgspec.json.decode(payload, type=SiftSlices)
-        flags = Flags(work.round.flags_file(work.group), 0)
+        flags = KeptFlags(work.round.flags_file(work.group), 0)
         counts = [piece.documents * 9 // 10 for piece in work.slices]
         kept = [replace(piece, tokens=n * DOCUMENT, documents=n, kept=flags) for piece, n in zip(work.slices, counts)]
         lost = sum(piece.documents for piece in work.slices) - sum(counts)

@@ -120,6 +120,16 @@ def shuffle_and_dry_run(bench: Bench) -> Results:
         }
 
 
+def dedup(bench: Bench) -> Results:
+    texts = list(bench.texts())
+    short = [text[at : at + 100] for text in texts[::2] for at in range(0, len(text), 100)]
+    corpora = {"the corpus": texts, "half of it twice": texts[::2] * 2, "100-character documents": short}
+    for name, its_texts in corpora.items():
+        command = bench.tokenize(write_corpus(bench.scratch / name, its_texts), bench.gpt2)
+        plain, deduplicated = bench.medians(command, [*command, "--dedup"])
+        yield {"input": name, "plain": plain, "dedup": deduplicated, "dedup / plain": deduplicated / plain}
+
+
 def draw(results: list[dict[str, Any]], path: Path) -> None:
     import matplotlib.pyplot as plt
 

@@ -50,7 +50,7 @@ class PartStore(Struct, frozen=True):
         return self.file(part).writing(durable=self.durable)
 
 
-class Flags(NamedTuple):
+class KeptFlags(NamedTuple):
     """A bool for each document of a part, in a file beside the parts."""
 
     file: str
@@ -70,7 +70,7 @@ class Slice(Struct, frozen=True, array_like=True, gc=False):
     file_base: int = 0  # a unit numbers files and rows from its own start
     row_base: int = 0
     exception: int | None = None  # a hash that is left out though it is in the range, or taken though it is not
-    kept: Flags | None = None  # false for the documents that --dedup leaves out
+    kept: KeptFlags | None = None  # false for the documents that --dedup leaves out
 
     @property
     def is_contiguous(self) -> bool:

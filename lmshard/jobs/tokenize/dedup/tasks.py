@@ -13,7 +13,7 @@ from lmshard.format.layout import Array
 from lmshard.format.manifest import Accounting, ShardEntry, shard_checksums
 from lmshard.format.writing import require_checksum
 from lmshard.jobs.tokenize.dedup import keys
-from lmshard.jobs.tokenize.parts import Flags, Part, PartStore, Slice, record_starts
+from lmshard.jobs.tokenize.parts import KeptFlags, Part, PartStore, Slice, record_starts
 from lmshard.runner.task import Report
 from lmshard.storage import locate
 
@@ -138,7 +138,7 @@ class SiftSlices(Struct, frozen=True):
             its_fates = fates[before : before + piece.documents]
             if (its_fates != _KEPT).any():
                 tokens, documents = losses.add(Part(store, piece.part), piece, its_fates)
-                flags = Flags(flags_file, before - piece.first)
+                flags = KeptFlags(flags_file, before - piece.first)
                 kept.append(
                     replace(piece, tokens=piece.tokens - tokens, documents=piece.documents - documents, kept=flags)
                 )
