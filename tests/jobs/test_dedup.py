@@ -94,8 +94,8 @@ def test_turns_masks_and_notes(tokenize, tmp_path):
 
 def test_keys_that_agree_in_half_their_bits_differ():
     found = np.zeros(2000, keys.KEY)
-    for column in keys.OF_DOCUMENT:
-        found[column] = np.random.default_rng(len(column)).integers(6, size=len(found))
+    for seed, column in enumerate(keys.OF_DOCUMENT):
+        found[column] = np.random.default_rng(seed).choice([0, 1, 2, 1 << 32, 1 << 33, 1 << 62], len(found))
     listed = found[list(keys.OF_DOCUMENT)].tolist()
     assert keys.first_equals(found, keys.OF_DOCUMENT).tolist() == [listed.index(key) for key in listed]
 

@@ -18,6 +18,7 @@ OF_TOKENS = ("high", "low")
 OF_DOCUMENT = (*OF_TOKENS, "mask")  # the same tokens under another mask teach something else
 _DOCUMENTS_AT_ONCE = 1 << 16
 _EDGE = np.dtype("<i8")
+_HALF = np.uint64(32)  # of a column's bits
 
 
 def keys_of(tokens: Array, mask: Array | None, index: Array) -> Array:
@@ -43,8 +44,10 @@ def keys_of_shard(root: Location, kind: KindName, dtype: str, shard: ShardEntry)
 def first_equals(keys: Array, columns: tuple[str, ...]) -> Array:
     """For each key, the place of the first that has the same values in these columns."""
     # One quick sort rules out most keys. Only the others need the slow sort by every column.
-    order = np.argsort(keys["high"])
-    repeats = np.diff(keys["high"][order]) == 0
+    # It sorts 32 bits of the digest with the key's place below them, which is several times faster than argsort.
+    tagged = np.sort((keys["low"] << _HALF) | np.arange(len(keys), dtype=np.uint64))
+    order = tagged.astype(np.uint32)
+    repeats = np.diff(tagged >> _HALF) == 0
     is_suspect = np.zeros(len(keys), bool)
     is_suspect[order[1:][repeats]] = is_suspect[order[:-1][repeats]] = True
     suspects = np.flatnonzero(is_suspect)
@@ -59,7 +62,7 @@ def first_equals(keys: Array, columns: tuple[str, ...]) -> Array:
 
 def share_of(keys: Array, shares: int) -> Array:
     """Which of so many equal ranges of digests each key lies in."""
-    return np.asarray(((keys["high"] >> np.uint64(32)) * np.uint64(shares)) >> np.uint64(32))
+    return np.asarray(((keys["high"] >> _HALF) * np.uint64(shares)) >> _HALF)
 
 
 def write_dealt(store: PartStore, name: str, items: Array, readers: Array, reader_count: int) -> None:

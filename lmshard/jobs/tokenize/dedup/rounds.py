@@ -21,6 +21,7 @@ from lmshard.runner.stages import Assignment, Stages
 T = TypeVar("T")
 
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 24, 1 << 33  # in a group
+_MOST_WORKERS = 256  # to cut smaller groups for, since reads grow with the square of their number
 
 
 class OldShards(NamedTuple):
@@ -47,7 +48,7 @@ def deduplicate(
     """Validation keeps a document before the old shards do, and those before the new training documents."""
     if not corpus.train:
         return corpus
-    workers = stages.workspace.settle("dedup_workers", stages.workers)
+    workers = stages.workspace.settle("dedup_workers", min(stages.workers, _MOST_WORKERS))
     tokens = total_tokens([*corpus.train, *corpus.val]) + sum(shard["tokens"] for shard in old.shards)
     most = _Amount(min(_MOST_TOKENS, max(_FEWEST_TOKENS, -(-tokens // workers))), sizes.group_documents)
     val = list(_grouped(corpus.val, _of_slice, most))
