@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from lmshard.jobs.tokenize import digests, encode_corpus
+from lmshard.jobs.tokenize.dedup import rounds
 from lmshard.runner.executors.slurm import arrays, checkup, client
 from lmshard.runner.executors.slurm.reasons import meaning_of
 from tests.runner.standin import DOWN, HELD, POLICY, TIMED_OUT, Site
@@ -277,3 +278,15 @@ def test_appends(site, tokenize, tmp_path, flags, texts, detach, monkeypatch):
         site.drain()
     assert everything(there) == everything(here)
     assert len(run_json("inspect", there / "packed")["appends"]) == 1
+
+
+@EITHER_WAY
+def test_dedup(site, tokenize, tmp_path, texts, detach, monkeypatch):
+    monkeypatch.setattr(rounds, "_FEWEST_TOKENS", 1)
+    sources = [write_jsonl(tmp_path / f"{first}.jsonl", texts[first : first + 40]) for first in (0, 20, 30)]
+    flags = (*sources, "--dedup", "--val-from", "head", "--val-tokens", 4000)
+    expected = tokenize(*flags)
+    run(*tokenize.arguments(*flags, *SLURM, *detach))
+    site.drain()
+    assert everything(tokenize.out) == everything(expected.path)
+    assert expected.manifest["accounting"]["documents"] == 70
