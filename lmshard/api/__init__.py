@@ -5,6 +5,8 @@ Each takes the options of the command of its name, and has `work.perform` do the
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
@@ -17,6 +19,7 @@ from lmshard.options.commands import ExportFormat, ExportOptions, PackOptions, T
 from lmshard.options.config import gather
 from lmshard.options.keywords import ExportKeywords, Inputs, PackKeywords, TokenizeKeywords, VerifyKeywords
 from lmshard.read.dataset import Dataset, require_still_in_place
+from lmshard.read.exclusion import read_exclusions
 from lmshard.storage import PathLike, locate
 
 if TYPE_CHECKING:
@@ -94,7 +97,7 @@ def pack(dataset: PathLike | Dataset | None = None, out: PathLike | None = None,
     With `dry_run` the result is a list of each strategy's report. With `detach` it is a list of the Slurm jobs' ids.
     """
     check_keywords(pack, keywords)
-    options = gather(PackOptions, {"dataset": _path_of(dataset), "out": out, **keywords}, _warn)
+    options = gather(PackOptions, {"dataset": _path_of(dataset), "out": out, **_portable(keywords)}, _warn)
     result = perform_in_child(options)
     return result["strategies"] if options.dry_run else _dataset_or_jobs(result)
 
@@ -104,7 +107,8 @@ def export(
 ) -> list[Path]:
     """Write a dataset in another trainer's format, and return the paths of the files."""
     check_keywords(export, keywords)
-    options = gather(ExportOptions, {"dataset": _path_of(dataset), "out": out, "format": format, **keywords}, _warn)
+    given = {"dataset": _path_of(dataset), "out": out, "format": format, **_portable(keywords)}
+    options = gather(ExportOptions, given, _warn)
     folder = locate(options.out)
     return [Path(str(folder / name)) for name in perform_in_child(options)["files"]]
 
@@ -134,6 +138,14 @@ def _path_of(dataset: PathLike | Dataset | None) -> PathLike | None:
         return dataset
     require_still_in_place(dataset)
     return str(dataset.location)
+
+
+def _portable(keywords: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With a list for `exclude` checked, and made fit to send to the job's process."""
+    exclude = keywords.get("exclude")
+    if exclude is None or isinstance(exclude, str | os.PathLike):
+        return keywords
+    return {**keywords, "exclude": read_exclusions(exclude).plain_items()}
 
 
 def _dataset_or_jobs(result: dict[str, Any]) -> Dataset | list[str]:

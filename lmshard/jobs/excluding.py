@@ -2,17 +2,29 @@
 
 from msgspec import Struct
 
+from lmshard.display.phrases import counted
 from lmshard.observer import Observer
 from lmshard.read.dataset import Dataset
-from lmshard.read.exclusion import Excluded, match_exclusions, read_exclusions
+from lmshard.read.exclusion import Exclude, Excluded, match_exclusions, read_exclusions
 from lmshard.storage import Location, locate
 
 
-def excluded_from(dataset: Dataset, file: str | None, observer: Observer) -> Excluded | None:
-    if file is None:
+def excluded_from(dataset: Dataset, given: Exclude | None, observer: Observer) -> Excluded | None:
+    if given is None:
         return None
-    (excluded,) = match_exclusions(read_exclusions(file), [dataset], observer.warn)
+    (excluded,) = match_exclusions(read_exclusions(given), [dataset], observer.warn)
+    if excluded is None:
+        observer.warn("--exclude leaves nothing out: its list is empty.")
     return excluded
+
+
+def warn_of_no_match(excluded: Excluded, dataset: Dataset, observer: Observer, appending: bool = False) -> None:
+    """For a job that has met none of the list's documents."""
+    document = "new document" if appending else "document"
+    observer.warn(
+        f"--exclude leaves nothing out: its list of {counted(len(excluded.keys), 'item')} names no {document} of "
+        f"{dataset.location}. Check the rows, which count from 1 in each source, as `lmshard show` prints them."
+    )
 
 
 class ExcludedFile(Struct, frozen=True):

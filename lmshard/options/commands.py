@@ -1,12 +1,12 @@
 """The options of tokenize, pack, export and verify. To add one, declare it here and name it in keywords.py."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName
 from lmshard.options.declare import OptionError, Options, option
-from lmshard.options.values import Count, OneOf, Separator, Share, Switch, Text, TextEncoding, Texts, Whole
+from lmshard.options.values import Count, Exclusions, OneOf, Separator, Share, Switch, Text, TextEncoding, Texts, Whole
 from lmshard.storage import Location, locate
 
 ExecutorName = Literal["local", "slurm", "ray"]
@@ -20,6 +20,7 @@ OnError = Literal["fail", "skip"]
 Strategy = Literal["best-fit", "greedy", "pad", "concat"]
 Overlong = Literal["split", "truncate", "drop"]
 ExportFormat = Literal["megatron", "llmc", "datatrove", "olmo", "parquet"]
+FileOrItems = str | tuple[dict[str, Any], ...]
 
 SUCCESSOR_COMMAND = "carry-on"  # the hidden command by which Slurm carries a detached run on
 _EXCLUDE_HELP = 'Documents to leave out, as JSON Lines of {"source": ..., "row": ...}.'
@@ -190,7 +191,7 @@ class PackOptions(ShardingOptions):
         OneOf(Overlong), None, "For a document longer than a row.", otherwise="split for text, else truncate"
     )
     pad_token: str | None = option(Text("TOKEN"), None, otherwise="the tokenizer's pad, EOS or BOS")
-    exclude: str | None = option(Text("FILE"), None, _EXCLUDE_HELP)
+    exclude: FileOrItems | None = option(Exclusions(), None, _EXCLUDE_HELP)
     group_documents: int = 1 << 20  # that one task plans; no flag, but tests shrink it
 
     def __post_init__(self) -> None:
@@ -208,7 +209,7 @@ class ExportOptions(ReportOptions):
     dataset: str = option(Text("DATASET"), help="What `tokenize` or `pack` wrote.", positional=True)
     out: str = option(Text("FOLDER"), help="Where to write.", letter="o")
     format: ExportFormat = option(OneOf(ExportFormat), help="The trainer's format.")
-    exclude: str | None = option(Text("FILE"), None, _EXCLUDE_HELP)
+    exclude: FileOrItems | None = option(Exclusions(), None, _EXCLUDE_HELP)
     overwrite: bool = option(Switch(), False, "Replace an earlier export.")
 
 

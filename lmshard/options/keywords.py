@@ -1,7 +1,7 @@
 """The keywords of the Python functions, for type checkers and editors. commands.py has their defaults and meaning."""
 
-from collections.abc import Iterable
-from typing import TypedDict
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
 
 from lmshard.format.layout import KindName
 from lmshard.options.commands import (
@@ -20,6 +20,7 @@ from lmshard.storage import PathLike
 
 Amount = int | float | str  # 100_000_000, 1e8 or "100M"
 Inputs = PathLike | Iterable[PathLike]
+Exclude = PathLike | Iterable[Mapping[str, Any]]  # a file, or its items
 
 
 class _ShardingKeywords(TypedDict, total=False):
@@ -88,11 +89,11 @@ class PackKeywords(_ShardingKeywords, total=False):
     strategy: Strategy
     overlong: Overlong | None
     pad_token: str | None
-    exclude: PathLike | None
+    exclude: Exclude | None
 
 
 class ExportKeywords(TypedDict, total=False):
-    exclude: PathLike | None
+    exclude: Exclude | None
     overwrite: bool
     quiet: bool
 

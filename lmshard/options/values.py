@@ -64,6 +64,19 @@ class Texts(Value):
         return tuple(map(Text().check, given if is_several else [given]))
 
 
+class Exclusions(Value):
+    """A file's path or, from Python, the items themselves. read/exclusion.py checks those."""
+
+    placeholder = "FILE"
+
+    def check(self, given: Any) -> str | tuple[Any, ...]:
+        if isinstance(given, str | os.PathLike):
+            return Text().check(given)
+        if not isinstance(given, Iterable) or isinstance(given, Mapping | bytes):
+            raise ValueError(f"it takes a file's path or a list, and not a value of type {type(given).__name__}.")
+        return tuple(given)
+
+
 class Switch(Value):
     def __init__(self, negatable: bool = False) -> None:
         self.negatable = negatable  # whether it has a --no- flag too

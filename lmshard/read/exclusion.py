@@ -15,10 +15,9 @@ import numpy as np
 from lmshard.errors import LmshardError, did_you_mean
 from lmshard.format.layout import Array
 from lmshard.format.manifest import InputEntry
+from lmshard.options.keywords import Exclude as Exclude
 from lmshard.read.dataset import Dataset
 from lmshard.storage import PathLike, locate
-
-Exclude = PathLike | Iterable[Mapping[str, Any]]  # as a user gives it
 
 _ROW_BITS = 40
 _ROW_END = 1 << _ROW_BITS
@@ -30,6 +29,14 @@ _FORM = 'Write each as {"source": "corpus/a.jsonl", "row": 7}, or without "row" 
 
 class ExclusionList(NamedTuple):
     rows: dict[str, Array]  # by the source's name as it was given; each is sorted
+
+    def plain_items(self) -> list[dict[str, Any]]:
+        """The list again, with none of the caller's own types or further keys, so that any process can take it."""
+        items: list[dict[str, Any]] = []
+        for source, rows in self.rows.items():
+            for row in rows.tolist():
+                items.append({"source": source} if row == _WHOLE else {"source": source, "row": row})
+        return items
 
 
 class Excluded:
@@ -55,6 +62,10 @@ class Excluded:
         """Those that came from the dataset's first so many inputs."""
         keys = self.keys[self.keys < files << _ROW_BITS]
         return Excluded(keys) if len(keys) else None
+
+    def names_any_beyond(self, files: int) -> bool:
+        """Whether any comes from an input after the dataset's first so many."""
+        return bool(self.keys[-1] >= files << _ROW_BITS)
 
     def holds(self, entries: Array) -> Array:
         """For each entry of the index, whether its document is excluded."""

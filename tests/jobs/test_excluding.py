@@ -101,3 +101,38 @@ def test_pack_with_a_list_that_changes(tokenize, texts, tmp_path):
     run("verify", tmp_path / "packed")
     write_jsonl(tmp_path / "bad.jsonl", [{"source": source} for source in data.sources])
     assert "leaves nothing" in run(*command, "--overwrite", code=1).stderr
+
+
+@pytest.mark.parametrize("rows", [[5000], []])
+def test_a_list_that_excludes_nothing_is_warned_of(dataset, tmp_path, rows, inline):
+    listed = write_jsonl(tmp_path / "bad.jsonl", [{"source": dataset.sources[0], "row": row} for row in rows])
+    commands = [
+        ("pack", "--seq-len", 256, "-o", tmp_path / "packed"),
+        ("pack", "--seq-len", 256, "--dry-run"),
+        ("export", "--format", "llmc", "-o", tmp_path / "export"),
+    ]
+    for command in commands:
+        assert run(*command, dataset.path, "--exclude", listed).stderr.count("leaves nothing out") == 1
+
+
+def test_an_append_warns_only_of_a_list_that_misses_the_new_documents(tokenize, texts, tmp_path, inline):
+    items = []
+    for day, row, is_warned_of in [(0, 2, False), (1, None, False), (2, 5000, True)]:
+        source = write_jsonl(tmp_path / f"{day}.jsonl", texts[day * 5 : day * 5 + 5])
+        data = tokenize(source, "--append", "--val-tokens", 0, out=tmp_path / "out")
+        if row:
+            items.append({"source": str(source), "row": row})
+        listed = write_jsonl(tmp_path / "bad.jsonl", items)
+        result = run("pack", data.path, "-o", tmp_path / "packed", "--seq-len", 256, "--append", "--exclude", listed)
+        assert ("leaves nothing out" in result.stderr) == is_warned_of
+
+
+@pytest.mark.slow
+def test_python_takes_a_list(dataset, tmp_path):
+    items = [{"source": dataset.sources[0], "row": np.int64(7), "unpicklable": lambda: None}]
+    packed = lmshard.pack(dataset, tmp_path / "packed", seq_len=256, exclude=items, workers=1, quiet=True)
+    assert packed.packing["excluded_documents"] == 1
+    with pytest.warns(lmshard.LmshardWarning, match="leaves nothing out"):
+        lmshard.export(packed, tmp_path / "export", format="parquet", exclude=iter(items), quiet=True)
+    with pytest.raises(lmshard.LmshardError, match="item 0"):
+        lmshard.export(dataset, tmp_path / "other", format="llmc", exclude=[{"row": 7}])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.writing import check_index
-from lmshard.jobs.excluding import excluded_from
+from lmshard.jobs.excluding import excluded_from, warn_of_no_match
 from lmshard.jobs.export.folder import exporting_to
 from lmshard.jobs.export.kept import kept_of
 from lmshard.jobs.export.writers import WRITERS, SplitExport
@@ -31,6 +31,8 @@ def export(options: ExportOptions, observer: Observer) -> Exported:
     shards = [shard for of_split in kept.values() for shard in of_split.shards]
     if not shards:
         raise LmshardError(f"--exclude leaves nothing of {dataset.location}. Check the list.")
+    if excluded and not any(of_split.excluded_tokens for of_split in kept.values()):
+        warn_of_no_match(excluded, dataset, observer)
     target = locate(options.out).resolved()
     for folder in (layout.SHARDS, layout.INDEX, layout.MASKS):
         if f"{target}/".startswith(f"{dataset.location.resolved() / folder}/"):

@@ -14,7 +14,7 @@ from lmshard.format.writing import check_index
 from lmshard.jobs.appending import open_base
 from lmshard.jobs.check import check_here, check_shards
 from lmshard.jobs.commit import Written, commit, commit_append
-from lmshard.jobs.excluding import excluded_from
+from lmshard.jobs.excluding import excluded_from, warn_of_no_match
 from lmshard.jobs.pack.append_plan import inherited_recipe, refuse_grown_source, with_exclusions
 from lmshard.jobs.pack.groups import Groups, plan_groups, preview_groups
 from lmshard.jobs.pack.portion import Portion
@@ -49,9 +49,9 @@ def pack(options: PackOptions, observer: Observer) -> Outcome:
     dataset, manifest = _open(options)
     if str(options.target.resolved()) == str(dataset.location.resolved()):
         raise LmshardError("pack does not write over the dataset that it reads. Choose another -o.")
-    # A detached run goes on in another working folder.
-    options = dataclasses.replace(options, dataset=str(dataset.location), out=str(options.target))
     excluded = excluded_from(dataset, options.exclude, observer)
+    # A detached run goes on in another working folder, and has the exclusions in its plan.
+    options = dataclasses.replace(options, dataset=str(dataset.location), out=str(options.target), exclude=None)
     excluded_bytes = excluded.to_bytes() if excluded else None
     if packed := open_base(options, PackRecipe.command):
         old = packed.require_manifest("appending")
@@ -78,7 +78,18 @@ def compare_strategies(options: PackOptions, observer: Observer) -> list[Packing
     portion = Portion.of(dataset, manifest, packed.manifest if packed else None)
     check_index(dataset.location, {**manifest, "shards": portion.shards})
     excluded = excluded_from(dataset, options.exclude, observer)
-    return [_report(recipe, portion, preview_groups(recipe, portion, excluded)) for recipe in recipes]
+    reports = [_report(recipe, portion, preview_groups(recipe, portion, excluded)) for recipe in recipes]
+    _warn_if_none_excluded(excluded, reports[0], dataset, packed.manifest if packed else None, observer)
+    return reports
+
+
+def _warn_if_none_excluded(
+    excluded: Excluded | None, packing: Packing, dataset: Dataset, old: Manifest | None, observer: Observer
+) -> None:
+    if excluded is None or packing.get("excluded_documents"):
+        return
+    if old is None or excluded.names_any_beyond(len(old["inputs"])):  # a standing list may name only what is packed
+        warn_of_no_match(excluded, dataset, observer, appending=old is not None)
 
 
 def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
@@ -89,8 +100,10 @@ def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
     portion = Portion.of(dataset, source, old)
     files = {} if old else _copied_files(dataset, source)
     check_shards(dataset.location, {**source, "shards": portion.shards}, stages)
-    groups = plan_groups(recipe, portion, Excluded.from_bytes(plan.excluded) if plan.excluded else None, stages)
+    excluded = Excluded.from_bytes(plan.excluded) if plan.excluded else None
+    groups = plan_groups(recipe, portion, excluded, stages)
     packing = _report(recipe, portion, groups)
+    _warn_if_none_excluded(excluded, packing, dataset, old, stages.observer)
     if packing.get("excluded_tokens") == packing["input_tokens"] and not old:
         raise BadInput(f"--exclude leaves nothing of {dataset.location}. Check the list.")
     if not packing["rows"] and not old:
