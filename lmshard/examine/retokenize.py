@@ -20,9 +20,9 @@ from lmshard.format.recipe import tokenize_recipe
 from lmshard.jobs.tokenize.plan import reading_of
 from lmshard.read.dataset import Dataset, Document
 from lmshard.sources.batches import Reading
-from lmshard.sources.find import find_again
 from lmshard.sources.inputs import Unit
 from lmshard.sources.names import is_url
+from lmshard.sources.one_file import find_again
 from lmshard.sources.records import Records
 
 _OPEN_FILES = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # which name something else in every process

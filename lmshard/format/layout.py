@@ -15,9 +15,11 @@ TOKENIZER = "tokenizer/tokenizer.json"
 CHAT_TEMPLATES = "tokenizer/chat_templates.json"
 BAD_RECORDS = "bad_records.jsonl"
 WORK = "lmshard-work"
+EXPORT_LISTING = ".lmshard-export.json"
 
 SHARD_NAME = re.compile(r"_i_(\d+)_t_(\d+)\.npy$")
 _BAD_RECORDS_NAME = re.compile(r"bad_records(\.append-\d+)?\.jsonl")
+_EXPORT_NAME = re.compile(r"(train|val)([-_]\d{6,})?\.(bin|idx|ds|ds\.index|ds\.metadata|npy|csv\.gz|parquet)")
 _STEMS = {SHARDS: "shard", INDEX: "index", MASKS: "mask"}
 
 
@@ -56,6 +58,11 @@ def bad_records_file(append: int) -> str:
 
 def is_bad_records_file(name: str) -> bool:
     return _BAD_RECORDS_NAME.fullmatch(name) is not None
+
+
+def is_export_file(name: str) -> bool:
+    """Whether an export could have written `name`."""
+    return _EXPORT_NAME.fullmatch(name) is not None
 
 
 def token_dtype(vocab_size: int) -> str:

@@ -4,8 +4,6 @@ import glob
 import json
 import os
 import re
-import stat
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -16,11 +14,23 @@ from urllib.parse import unquote, urlsplit
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.sources import decoding, hub, identity, names, remote, sniff, stores
+from lmshard.sources import decoding, hub, names, remote, sniff, stores
 from lmshard.sources.batches import BrokenFile
+from lmshard.sources.gone import GoneInputs
 from lmshard.sources.inputs import Input
-from lmshard.sources.passed_over import METADATA, UNKNOWN_FORMAT, PassedOver, is_metadata, leftover_kind, some_names
-from lmshard.sources.raw import Raw, local_version
+from lmshard.sources.lists import expand_list
+from lmshard.sources.one_file import absolute, is_in_repository, local_input, require_no_malformed_url, standard_input
+from lmshard.sources.own_output import OwnOutput
+from lmshard.sources.passed_over import (
+    METADATA,
+    OWN_OUTPUT,
+    UNKNOWN_FORMAT,
+    PassedOver,
+    is_metadata,
+    leftover_kind,
+    some_names,
+)
+from lmshard.sources.raw import Raw
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WILDCARD = re.compile(r"[*?\[]")
@@ -38,14 +48,15 @@ class Finder:
     revision: str | None = None
     download: bool = False
     any_extension: bool = False
+    gone: GoneInputs = field(default_factory=GoneInputs)  # what an append may name though it no longer exists
     _commits: dict[str, str] = field(default_factory=dict)  # so that all hf:// URLs of one branch get one commit
     _passed_over: PassedOver = field(default_factory=PassedOver)
 
     def find(self, arguments: Sequence[str]) -> list[Input]:
         """Inputs in the order given, and sorted by path within a folder or glob."""
-        arguments = [line for argument in arguments for line in _expand_list(argument)]
+        arguments = [line for argument in arguments for line in expand_list(argument, self.gone)]
         for argument in arguments:
-            _require_no_malformed_url(argument)
+            require_no_malformed_url(argument)
         urls = list(dict.fromkeys(filter(names.is_web_url, arguments)))
         pool = ThreadPoolExecutor(_LOOKUPS)
         try:
@@ -80,29 +91,31 @@ class Finder:
 
     def _find(self, text: str) -> list[Input]:
         if text == "-":
-            return [_standard_input()]
+            return [standard_input()]
         if text.lower().startswith("file://"):
             if not urlsplit(text).path:
                 raise LmshardError(f"{text} names a host and no file. Write file:///path, with three slashes.")
             text = unquote(urlsplit(text).path)
         if names.is_url(text):
             return self._remote(text)
+        path = text if os.path.lexists(text) else os.path.expanduser(text)
+        if not os.path.exists(path) and self.gone.pass_over(path):
+            return []
         if self.is_hub_name(text):
             return hub.find_on_hub(text, self.subset, self.split or "train", self.revision, self.download)
-        path = text if os.path.lexists(text) else os.path.expanduser(text)
         if os.path.isdir(path):
-            found = self._folder(_absolute(path))
+            found = self._folder(absolute(path))
         elif os.path.lexists(path) or not glob.has_magic(path):
-            return [_local(path)]
+            return [local_input(path)]
         else:
             found = self._glob(path)
-        if not found:
+        if not found and not self.gone.pass_over(path):
             raise LmshardError(f"No data files match {text}. Check the path, or say what they hold with --format.")
         return found
 
     def _glob(self, pattern: str) -> list[Input]:
         # The leading folders that exist are escaped, because any brackets in them are part of their names.
-        parts = Path(_absolute(pattern)).parts
+        parts = Path(absolute(pattern)).parts
         depth = next(depth for depth in range(len(parts), 0, -1) if os.path.isdir(os.path.join(*parts[:depth])))
         base = os.path.join(*parts[:depth])
         matches = glob.glob(os.path.join(glob.escape(base), *parts[depth:]), recursive=True)
@@ -112,7 +125,7 @@ class Finder:
         if not parts[-1].strip("*"):  # `folder/*` is filtered in the same way as `folder`
             within |= files
             files = set()
-        inputs = [_local(path) for path in self._named_by_glob(base, files, parts[-1])]
+        inputs = self._local_inputs(self._named_by_glob(base, files, parts[-1]))
         inputs += self._choose(base, sorted(within - files))
         return sorted(inputs, key=lambda item: item.name)
 
@@ -195,16 +208,33 @@ class Finder:
         return tuple(os.path.realpath(self.out / name) + "/" for name in written)
 
     def _is_output(self, path: str) -> bool:
+        """Of this run, or of another. Only another's is worth a word."""
         if layout.is_bad_records_file(os.path.basename(path)) and self._is_in_out(path):
             return True
-        return (os.path.realpath(path) + "/").startswith(self._written)
+        if (os.path.realpath(path) + "/").startswith(self._written):
+            return True
+        return self._is_other_output(path, self._local_output)
+
+    @cached_property
+    def _local_output(self) -> OwnOutput:
+        return OwnOutput(os.path.isfile)
+
+    def _is_other_output(self, path: str, output: OwnOutput) -> bool:
+        holder = output.holder_of(path)
+        if holder and not self._is_in_out(f"{holder}/"):
+            self._passed_over.add(f"{holder}/", OWN_OUTPUT)
+        return holder is not None
 
     def _choose(self, base: str, paths: list[str]) -> list[Input]:
         wanted = self._candidates(base, [path for path in paths if not self._is_output(path)])
-        return self._data_files(base, [_local(path) for path in wanted])
+        return self._data_files(base, self._local_inputs(wanted))
+
+    def _local_inputs(self, paths: list[str]) -> list[Input]:
+        """A link may outlast the held file that it led to."""
+        return [local_input(path) for path in paths if os.path.exists(path) or not self.gone.pass_over(path)]
 
     def _remote(self, url: str) -> list[Input]:
-        if _is_in_repository(url):
+        if is_in_repository(url):
             url = hub.pin(url, self._commits)
             items = hub.list_files(url)
         else:
@@ -216,6 +246,9 @@ class Finder:
         selects_by_name = glob.has_magic(last) and last.strip("*") != ""  # as *.jsonl does, and * does not
         base = names.redact(_WILDCARD.split(url)[0].rstrip("/"))
         listed = [item.name for item in items]
+        if not is_file:
+            output = OwnOutput(set(listed).__contains__)
+            listed = [name for name in listed if not self._is_other_output(name, output)]
         if selects_by_name and not is_file:
             wanted = set(self._without_leftovers(base.rpartition("/")[0], listed, keep_if_alone=True))
             items = [item for item in items if item.name in wanted]
@@ -244,64 +277,12 @@ class Finder:
         return self.any_extension or names.suggested_format(item.name) is not None or _holds_records(item)
 
 
-def find_again(name: str) -> Input:
-    """One file, such as a manifest names."""
-    if _is_in_repository(name):
-        return hub.find_again(name)
-    return remote.describe(name) if names.is_url(name) else _local(name)
-
-
-def _is_in_repository(url: str) -> bool:
-    """The hub's buckets have no commits, and are read as any other store."""
-    return url.startswith("hf://") and not url.startswith("hf://buckets/")
-
-
-def _require_no_malformed_url(text: str) -> None:
-    if names.resembles_url(text) and not os.path.lexists(text):
-        names.require_well_formed(text)
-
-
-def _absolute(path: str) -> str:
-    """Links are kept, unless `..` follows one: that leads to the parent of the link's target."""
-    parts = Path(path).parts
-    if ".." in parts:
-        after = len(parts) - parts[::-1].index("..")
-        parent = os.path.join(*parts[:after])
-        if os.path.realpath(parent) != os.path.realpath(os.path.abspath(parent)):
-            return os.path.join(os.path.realpath(parent), *parts[after:])
-    return os.path.abspath(path)
-
-
-def _standard_input() -> Input:
-    try:
-        known_as = identity.of_local("-", os.fstat(sys.stdin.fileno()))
-    except (AttributeError, OSError, ValueError):  # it is closed, or no real file
-        known_as = ""
-    return Input("-", None, "", seekable=False, pipe=True, identity=known_as)
-
-
 def _saved(path: str) -> dict[str, Any]:
     try:
         found = json.loads(Path(path).read_bytes())
     except ValueError:
         return {}
     return found if isinstance(found, dict) else {}
-
-
-def _local(path: str) -> Input:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
-        raise LmshardError(f"{path} {cause}. Check the path; a hub dataset is named like owner/name.") from None
-    name = _absolute(path)
-    known_as = identity.of_local(path, status)
-    if not stat.S_ISREG(status.st_mode):
-        return Input(name, None, "", seekable=False, pipe=True, identity=known_as)
-    shown = os.fsencode(name).decode(errors="replace")
-    if shown != name:
-        raise LmshardError(f"The name of {shown} is not valid UTF-8. Rename the file.")
-    return Input(name, status.st_size, local_version(status), identity=known_as)
 
 
 def _holds_records(item: Input) -> bool:
@@ -315,37 +296,3 @@ def _holds_records(item: Input) -> bool:
         return True
     is_pointer = head.startswith(b"version https://git-lfs") and not names.suffix(item.name)
     return bool(is_pointer or sniff.binary_format(head) or sniff.is_warc(head) or _JSON_RECORDS.match(head))
-
-
-def _expand_list(argument: str) -> list[str]:
-    """The lines of `@list.txt`. A relative path is looked for beside the list, then in the working folder."""
-    if not argument.startswith("@") or os.path.lexists(argument):
-        return [argument]
-    where = argument[1:]
-    _require_no_malformed_url(where)
-    item = find_again(os.path.expanduser(where))
-    try:
-        data = b"".join(Raw(item).chunks())
-        encoding, bom = decoding.text_encoding(data, None)
-        lines = [line.strip() for line in re.split(r"[\r\n]", data[bom:].decode(encoding))]
-    except (BrokenFile, UnicodeError) as error:
-        raise LmshardError(f"The list {item.name} cannot be read: {error}.") from None
-    lines = [line for line in lines if line and not line.startswith("#")]
-    if not lines:
-        raise LmshardError(f"The list {item.name} is empty. Put one path or URL on each line.")
-    for line in lines:
-        if item.is_remote and not names.is_web_url(line):
-            shown = names.redact_urls(names.redact(line))[:80]
-            raise LmshardError(f"The remote list {item.name} names {shown!r}, which is no web URL. Check the address.")
-    folder = os.path.dirname(item.name)
-    return [_beside(folder, line) for line in lines]
-
-
-def _beside(folder: str, line: str) -> str:
-    """The line as a path in the list's folder if it matches anything there, and otherwise as it is."""
-    if names.is_url(line):
-        return line
-    path = os.path.join(folder, line)
-    if os.path.lexists(path) or glob.glob(os.path.join(glob.escape(folder), line)):
-        return path
-    return line

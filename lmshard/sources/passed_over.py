@@ -29,6 +29,7 @@ _TOOL_FOLDERS = {".git", ".hg", ".svn", ".cache", ".huggingface", ".ipynb_checkp
 _NAMES_SHOWN = 5
 
 METADATA = "hidden or metadata"
+OWN_OUTPUT = "written by lmshard"
 UNKNOWN_FORMAT = "of no known format"
 
 

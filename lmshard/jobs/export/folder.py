@@ -5,7 +5,6 @@ An export leaves a list of its files with their checksums. Only a file that stil
 
 import io
 import json
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, BinaryIO, cast
@@ -17,11 +16,9 @@ from lmshard.format import layout
 from lmshard.format.writing import checksum
 from lmshard.storage import Location
 
-LISTING = ".lmshard-export.json"
 _WORK = f".{layout.WORK}"
 _MOVING = "moving"  # in the work folder while the folder holds only some of the files
 _MADE_BY_MKFS = "lost+found"  # which an empty mount point holds
-_NAMED_LIKE_AN_EXPORT = re.compile(r"(train|val)([-_]\d{6,})?\.(bin|idx|ds|ds\.index|ds\.metadata|npy|csv\.gz|parquet)")
 
 
 class NewFiles:
@@ -79,7 +76,7 @@ def exporting_to(target: Location, overwrite: bool) -> Iterator[NewFiles]:
         if swaps_whole and target.exists():
             new.folder.take_permissions_of(target)
         yield new
-        (new.folder / LISTING).write(json.dumps({"files": new.checksums}, indent=1).encode())
+        (new.folder / layout.EXPORT_LISTING).write(json.dumps({"files": new.checksums}, indent=1).encode())
         if _versions(target) != old_files:
             raise LmshardError(f"Files in {target} changed during the export, so none was replaced. Export again.")
         if swaps_whole:
@@ -95,7 +92,7 @@ def _remove_drafts(work: Location) -> None:
 
 
 def _versions(target: Location) -> dict[str, object]:
-    names = sorted(set(target.names()) - {LISTING, _WORK, _MADE_BY_MKFS})
+    names = sorted(set(target.names()) - {layout.EXPORT_LISTING, _WORK, _MADE_BY_MKFS})
     infos = {name: (target / name).info() for name in names}
     return {name: info and info.version for name, info in infos.items()}
 
@@ -107,7 +104,7 @@ def _proven_files(target: Location, overwrite: bool) -> dict[str, object]:
     for name in versions:
         if name in listed:
             continue
-        if _NAMED_LIKE_AN_EXPORT.fullmatch(name):
+        if layout.is_export_file(name):
             raise LmshardError(
                 f"{target} holds {name}, and no record that lmshard wrote it. Choose a new or empty folder for -o. If "
                 "this is an export by an earlier lmshard, which kept no record, you can remove its files yourself."
@@ -123,7 +120,7 @@ def _proven_files(target: Location, overwrite: bool) -> dict[str, object]:
 
 def _listed(target: Location) -> dict[str, str]:
     try:
-        return dict(json.loads((target / LISTING).read())["files"])
+        return dict(json.loads((target / layout.EXPORT_LISTING).read())["files"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return {}
 
@@ -141,7 +138,7 @@ def _swap_files(target: Location, work: Location, old: list[str], new: list[str]
     (work / _MOVING).write(b"")
     for name in old:
         (target / name).remove()
-    for name in (LISTING, *new):
+    for name in (layout.EXPORT_LISTING, *new):
         (work / "new" / name).move_to(target / name)
     target.flush()
     (work / _MOVING).remove()

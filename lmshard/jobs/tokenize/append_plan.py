@@ -25,6 +25,7 @@ from lmshard.options.commands import TokenizeOptions
 from lmshard.options.declare import flag_of
 from lmshard.read.dataset import Dataset
 from lmshard.sources.inputs import Input
+from lmshard.sources.names import is_url
 
 # The options that a recipe stores under their own names, as they were given.
 _STORED_AS_GIVEN = [
@@ -119,7 +120,10 @@ def _framing_conflicts(
 def _new_inputs(
     options: TokenizeOptions, manifest: Manifest, recipe: TokenizeRecipe, observer: Observer
 ) -> list[Input]:
-    inputs, val_inputs = find_inputs(options, observer)
+    local_files = [
+        entry["name"] for entry in manifest["inputs"] if entry["size"] is not None and not is_url(entry["name"])
+    ]
+    inputs, val_inputs = find_inputs(options, observer, local_files)
     places = HeldInputs(str(options.target), manifest["inputs"], observer.warn).places([*inputs, *val_inputs])
     val_places = val_input_places(manifest)
     for item, place in zip(val_inputs, places[len(inputs) :]):

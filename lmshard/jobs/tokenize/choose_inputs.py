@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from lmshard.display.phrases import counted
@@ -9,6 +10,7 @@ from lmshard.errors import LmshardError
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
 from lmshard.sources.find import Finder
+from lmshard.sources.gone import GoneInputs
 from lmshard.sources.identity import is_etag
 from lmshard.sources.inputs import Input
 from lmshard.sources.passed_over import leftover_kind
@@ -26,20 +28,32 @@ def choose_inputs(options: TokenizeOptions, observer: Observer) -> tuple[list[In
     return inputs, val_inputs
 
 
-def find_inputs(options: TokenizeOptions, observer: Observer) -> tuple[list[Input], list[Input]]:
-    """All that INPUT names, and all that --val-input does."""
-    finder = _finder(options, options.split, observer)
+def find_inputs(
+    options: TokenizeOptions, observer: Observer, held: Iterable[str] = ()
+) -> tuple[list[Input], list[Input]]:
+    """All that INPUT names, and all that --val-input does. The `held` files of an append need not exist."""
+    gone = GoneInputs(held)
+    finder = _finder(options, options.split, gone, observer)
     with_splits = [text for text in options.inputs if finder.has_splits(text)]
     hub_flags = [f"--{name}" for name in _HUB_OPTIONS if getattr(options, name)]
     if hub_flags and not with_splits:
         observer.warn(f"No input is a hub dataset, so {', '.join(hub_flags)} does nothing: every file named is read.")
     inputs = finder.find(options.inputs)
+    if gone.folders and not inputs:  # a disk that is not mounted must not pass for a day without data
+        raise LmshardError(
+            f"{gone.folders[0]} is gone or has no data files, and no other input is left. Check the path."
+        )
     val_inputs = []
     for text in options.val_input:
         if with_splits and _may_name_a_split(text):
-            val_inputs += _finder(options, text, observer).find(with_splits)
+            val_inputs += _finder(options, text, gone, observer).find(with_splits)
         else:
             val_inputs += finder.find([text])
+    if names := gone.files + gone.folders:
+        observer.warn(
+            f"Passed over {counted(len(names), 'input')} deleted since {options.out} was given the data, such as "
+            f"{names[0]}."
+        )
     return inputs, val_inputs
 
 
@@ -62,7 +76,7 @@ def warn_of_held_out(inputs: list[Input], options: TokenizeOptions, observer: Ob
         )
 
 
-def _finder(options: TokenizeOptions, split: str | None, observer: Observer) -> Finder:
+def _finder(options: TokenizeOptions, split: str | None, gone: GoneInputs, observer: Observer) -> Finder:
     return Finder(
         observer.warn,
         out=Path(options.out) if options.out else None,
@@ -71,6 +85,7 @@ def _finder(options: TokenizeOptions, split: str | None, observer: Observer) -> 
         revision=options.revision,
         download=options.download,
         any_extension=options.format is not None,
+        gone=gone,
     )
 
 
