@@ -1,29 +1,19 @@
 """Read sampled documents from their sources again, and encode them with the reference tokenizer."""
 
-import itertools
-import json
 import random
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from lmshard.encode.documents import Encoded, Encoder
-from lmshard.encode.engine import AuditedEngine
-from lmshard.encode.kinds import new_encoder, settings_of
-from lmshard.encode.pieces import TooLong
+from lmshard.encode.documents import Encoded
 from lmshard.errors import LmshardError
-from lmshard.format import layout
 from lmshard.format.manifest import InputEntry
 from lmshard.format.recipe import tokenize_recipe
-from lmshard.jobs.tokenize.plan import reading_of
+from lmshard.jobs.tokenize.reencode import Reencoder, document_spans, is_too_long
 from lmshard.read.dataset import Dataset, Document
-from lmshard.sources.batches import Reading
-from lmshard.sources.inputs import Unit
 from lmshard.sources.names import is_url
 from lmshard.sources.one_file import find_again
-from lmshard.sources.records import Records
 
 _OPEN_FILES = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # which name something else in every process
 
@@ -36,10 +26,7 @@ class Comparison(NamedTuple):
 
 def compare_with_source(dataset: Dataset, count: int, seed: int) -> Comparison:
     manifest = dataset.require_manifest("verify")
-    recipe = tokenize_recipe(manifest["options"])
-    templates = dataset.location / layout.CHAT_TEMPLATES
-    settings = settings_of(recipe, json.loads(templates.read()) if templates.exists() else {})
-    encoder = new_encoder((dataset.location / layout.TOKENIZER).read().decode(), settings, fast=False)
+    reencoder = Reencoder(dataset, tokenize_recipe(manifest["options"]))
     train, val = dataset.documents("train"), dataset.documents("val")
     total = len(train) + len(val)
     by_source: dict[str, list[Document]] = defaultdict(list)
@@ -53,18 +40,17 @@ def compare_with_source(dataset: Dataset, count: int, seed: int) -> Comparison:
     problems = []
     for source, documents in by_source.items():
         try:
-            encoded = dict(_encode_rows(source, {document.row for document in documents}, reading_of(recipe), encoder))
+            encoded = _encode_rows(source, {document.row for document in documents}, reencoder)
         except LmshardError as error:
             problems.append(f"{source} cannot be read again: {error}")
             continue
-        # The fast engine may have encoded a document that is too long for the reference.
-        too_long = {event.row for each in encoded.values() for event in each.events if event.reason == TooLong.REASON}
+        too_long = {row for row, record in encoded.items() if is_too_long(record)}
         left_out += sum(document.row in too_long for document in documents)
         documents = [document for document in documents if document.row not in too_long]
         problems += [
             f"{source}, row {document.row}, does not give the stored tokens"
             for document in documents
-            if document.row not in encoded or not _matches(document, encoded[document.row], whole=not dataset.seq_len)
+            if not _matches(document, encoded.get(document.row), whole=not dataset.seq_len)
         ]
     return Comparison(min(count, total) - left_out, left_out, tuple(problems))
 
@@ -75,24 +61,20 @@ def _can_be_read_again(entry: InputEntry) -> bool:
     return not was_a_pipe and not entry["name"].startswith(_OPEN_FILES) and not entry.get("query")
 
 
-def _encode_rows(source: str, rows: set[int], reading: Reading, encoder: Encoder) -> Iterator[tuple[int, Encoded]]:
+def _encode_rows(source: str, rows: set[int], reencoder: Reencoder) -> dict[int, Encoded | None]:
     item = find_again(source)
     if item.pipe:
         raise LmshardError("it is a pipe now")
-    last = max(rows)
-    for batch in Records(item, Unit([item]), reading):
-        for row, value in zip(batch.rows, batch.values):
-            if row in rows:
-                yield row, encoder.encode([row], [value], AuditedEngine(encoder.engine))
-        if batch.last_row >= last:
-            return
+    return reencoder.encode_rows(item, rows)
 
 
-def _matches(document: Document, encoded: Encoded, whole: bool) -> bool:
+def _matches(document: Document, encoded: Encoded | None, whole: bool) -> bool:
     """With --per-turn a record has several documents, and this must be one of them."""
-    span = slice(None) if whole else slice(document.offset, document.offset + len(document.tokens))
-    for start, end in itertools.pairwise([0, *np.cumsum(encoded.lengths).tolist()]):
-        same_mask = encoded.mask is None or np.array_equal(encoded.mask[start:end][span], document.loss_mask)
-        if same_mask and np.array_equal(encoded.tokens[start:end][span], document.tokens):
+    if encoded is None:
+        return False
+    piece = slice(None) if whole else slice(document.offset, document.offset + len(document.tokens))
+    for span in document_spans(encoded):
+        same_mask = encoded.mask is None or np.array_equal(encoded.mask[span][piece], document.loss_mask)
+        if same_mask and np.array_equal(encoded.tokens[span][piece], document.tokens):
             return True
     return False

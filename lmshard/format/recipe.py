@@ -20,6 +20,13 @@ class Difference(NamedTuple):
     now: Any
 
 
+def means_the_same(name: str, before: Any, now: Any) -> bool:
+    """Whether two values of a recipe's field give the same bytes."""
+    if name == "encoding":  # which is stored as it was given
+        return bool((before or "utf-8") == (now or "utf-8"))
+    return bool(before == now)
+
+
 @dataclass(frozen=True)
 class Recipe:
     command: ClassVar[str]
@@ -39,7 +46,7 @@ class Recipe:
         compared = [Difference(f.name, getattr(earlier, f.name), getattr(self, f.name)) for f in fields if f.compare]
         known = {"command", *(f.name for f in fields)}
         of_later_releases = [Difference(name, value, None) for name, value in stored.items() if name not in known]
-        return [found for found in compared + of_later_releases if found.before != found.now]
+        return [found for found in compared + of_later_releases if not means_the_same(*found)]
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,12 @@ class Request(NamedTuple):
 
     @property
     def remedy(self) -> str:
-        overwrite = "--overwrite in place of --append" if self.append else "--overwrite"
-        return f"Choose another -o, or pass {overwrite} to replace it"
+        if self.append:  # such a command may name only the new files
+            return (
+                "Choose another -o. Or name all the inputs, old and new, with --overwrite in place of --append: that "
+                "removes all that it holds now"
+            )
+        return "Choose another -o, or pass --overwrite to replace it"
 
 
 def require_same(out: Location, recipe: Mapping[str, Any], inputs: list[InputEntry], request: Request) -> None:

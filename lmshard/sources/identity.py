@@ -87,6 +87,12 @@ def bare(version: str) -> str:
     return strong(version).strip('"')
 
 
+def time_of_version(version: str) -> int | None:
+    """A local file's time, in nanoseconds. None for any other version."""
+    match = re.fullmatch(r"mtime (\d+)", version)
+    return int(match[1]) if match else None
+
+
 def entry_of(item: Input) -> InputEntry:
     """An input as the manifest lists it."""
     entry = InputEntry(name=item.name, size=item.size, version=item.version)

@@ -97,6 +97,12 @@ def stored_sample(item: Input) -> Hashable:
         return item.name
 
 
+def first_line(item: Input) -> bytes | None:
+    """At most 4 kB of it, decompressed. None if the file cannot be read."""
+    start = _decompressed_start(item)
+    return start.partition(b"\n")[0] if isinstance(start, bytes) else None
+
+
 def _decompressed_start(item: Input) -> Hashable:
     try:
         head, chunks = decoding.peek(Raw(item).chunks(), _SAMPLE_BYTES)

@@ -1,6 +1,5 @@
 """Which inputs an append takes to be new. Nothing is added twice, or left out, in silence."""
 
-import gzip
 import os
 import re
 import shlex
@@ -11,10 +10,11 @@ import pytest
 
 import lmshard
 from lmshard.jobs.tokenize.held import HeldInputs
+from lmshard.jobs.tokenize.same_records import Verdict
 from lmshard.sources.identity import entry_of, query_digest
 from lmshard.sources.inputs import Input
 from tests.jobs.test_append import refusal
-from tests.support import decoded, finish, jsonl, run, spawn, write, write_jsonl
+from tests.support import decoded, finish, jsonl, run, spawn, start, write, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("inline")
 
@@ -82,10 +82,62 @@ def test_another_file_of_the_same_name_size_and_time_is_new(tokenize, tmp_path):
     assert appended(tokenize(paths[0], "--val-tokens", 0), paths[1]) == (["day 1", "day 2"], "")
 
 
-def test_a_file_that_was_compressed_since_is_warned_of(data, folder):
-    write(folder / "a.jsonl.gz", gzip.compress((folder / "a.jsonl").read_bytes()))
-    (folder / "a.jsonl").unlink()
-    assert "may repeat data" in appended(data, folder)[1]
+@pytest.mark.slow
+def test_one_remedy_for_many_files_with_new_times(data, folder, texts):
+    for path in folder.iterdir():
+        os.utime(path, (5, 5))
+    write_jsonl(folder / "c.jsonl", texts[10:15])
+    error = refusal(data, folder)
+    assert "2 files have changed" in error
+    (remedy,) = re.findall("`(.*)`", error)
+    assert "2 files" in finish(start(shlex.split(remedy)))[1]
+    assert appended(data, folder) == (texts[:15], "")
+
+
+def test_no_refusal_advises_what_would_remove_the_rest(data, folder, tmp_path, texts):
+    write_jsonl(folder / "b.jsonl", texts[5:12])
+    other = write_jsonl(tmp_path / "other.jsonl", texts[20:25])
+    for error in (refusal(data, folder / "b.jsonl"), refusal(data, folder / "a.jsonl", "--val-input", other)):
+        assert "another -o" in error and "--overwrite" not in error
+
+
+@pytest.mark.parametrize("how", ["arguments", "list", "folder", "link"])
+def test_a_held_file_that_is_named_and_gone(tokenize, tmp_path, texts, how):
+    old = write_jsonl(tmp_path / "1/a.jsonl", texts[:5])
+    new = write_jsonl(tmp_path / "2/b.jsonl", texts[5:12])
+    if how == "link":
+        (new.parent / "a.jsonl").symlink_to(old)
+    data = tokenize(new.parent / "a.jsonl" if how == "link" else old, "--val-tokens", 0)
+    shutil.rmtree(old.parent)
+    listed = write(tmp_path / "list.txt", "1/a.jsonl\n2/b.jsonl\n")
+    inputs = {"arguments": [old, new], "list": [f"@{listed}"], "folder": [old.parent, new], "link": [new.parent]}[how]
+    found, warnings = appended(data, *inputs)
+    assert (found, "Passed over 1 input deleted" in warnings) == (texts[:12], True)
+    assert "does not exist" in refusal(lmshard.open(data.path), tmp_path / "1/never.jsonl")
+
+
+def test_when_every_input_is_gone(data, folder, texts):
+    shutil.rmtree(folder)
+    assert appended(data, folder / "a.jsonl")[0] == texts[:10]
+    assert "no other input is left" in refusal(data, folder)
+
+
+def test_options_that_spell_a_default(data, folder, tokenize, texts):
+    flags = ("--encoding", "UTF8", "--text-field", "text")
+    write_jsonl(folder / "c.jsonl", texts[10:15])
+    assert appended(data, folder, *flags) == (texts[:15], "")
+    assert lmshard.open(data.path).manifest["options"] == data.manifest["options"]
+    tokenize(folder, "--val-tokens", 0, "--encoding", "utf-8", out=data.path)
+    write_jsonl(folder / "d.jsonl", [{"content": texts[15]}])
+    assert "d.jsonl otherwise" in refusal(lmshard.open(data.path), folder, *flags)
+    assert "--encoding was not set" in refusal(lmshard.open(data.path), folder, "--encoding", "latin-1")
+
+
+def test_a_chat_field_that_spells_a_default(tokenize, tmp_path):
+    old, new = (write_jsonl(tmp_path / f"{n}.jsonl", [{"prompt": "a" * n, "completion": "b"}]) for n in (1, 2))
+    data = tokenize(old, "--val-tokens", 0)
+    assert "--prompt-field" in refusal(data, new, "--prompt-field", "instruction")
+    assert len(appended(data, new, "--prompt-field", "prompt", "--completion-field", "completion")[0]) == 2
 
 
 def test_an_empty_file_is_new_once_it_is_filled(tokenize, folder, texts):
@@ -108,8 +160,11 @@ def test_a_pipe_is_always_new(data, texts):
 
 
 def places(held, now):
+    """Where the dataset has no document to compare with."""
     warnings = []
-    return HeldInputs("out", [entry_of(item) for item in held], warnings.append).places(now), " ".join(warnings)
+    entries = [entry_of(item) for item in held]
+    inputs = HeldInputs("out", entries, lambda _, alike: dict.fromkeys(alike, Verdict.UNKNOWN), warnings.append)
+    return inputs.places(now), " ".join(warnings)
 
 
 def on_hub(commit, path, size):

@@ -24,7 +24,7 @@ def inherited_recipe(options: PackOptions, packed: Dataset, dataset: Dataset) ->
     if state_with_checksum(source, recipe.dataset) is None:
         raise LmshardError(
             f"{dataset.location} is not the dataset that {packed.location} was packed from, nor that dataset with "
-            "more appended. Name that one, choose another -o, or pass --overwrite in place of --append."
+            "more appended. Name that one, or choose another -o."
         )
     conflicts = [
         Conflict.of(flag_of(name), getattr(recipe, name), getattr(options, name))

@@ -13,12 +13,15 @@ from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.added_tokens import DIFFERENT_RULES, matching_rules
 from lmshard.format.manifest import Manifest, val_input_places
-from lmshard.format.recipe import TokenizeRecipe
+from lmshard.format.recipe import TokenizeRecipe, means_the_same
 from lmshard.jobs.appending import Conflict, refuse_conflicts, stored_recipe
+from lmshard.jobs.tokenize.changed import REBUILD
 from lmshard.jobs.tokenize.choose_inputs import find_inputs, warn_of_doubts, warn_of_held_out
 from lmshard.jobs.tokenize.encode_unit import Limits
 from lmshard.jobs.tokenize.held import HeldInputs
+from lmshard.jobs.tokenize.named_fields import field_conflicts, named_defaults
 from lmshard.jobs.tokenize.plan import Base, TokenizePlan, reading_of
+from lmshard.jobs.tokenize.same_records import RecordCheck
 from lmshard.jobs.tokenize.survey_questions import require_context_field, require_same_answers
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
@@ -33,7 +36,6 @@ _STORED_AS_GIVEN = [
     for field in dataclasses.fields(TokenizeRecipe)
     if field.name in TokenizeOptions.declared() and field.name not in ("tokenizer", "chat_template")
 ]
-_REBUILD = "build the dataset again from all its inputs, with --overwrite in place of --append"
 
 
 def plan_append(options: TokenizeOptions, dataset: Dataset, observer: Observer) -> TokenizePlan:
@@ -44,7 +46,8 @@ def plan_append(options: TokenizeOptions, dataset: Dataset, observer: Observer) 
     options = dataclasses.replace(options, out=str(options.target))  # a detached run goes on in another working folder
     if manifest["engine"]["name"] == REFERENCE and "engine" not in options.given:  # the fast one may have been wrong
         options = dataclasses.replace(options, engine="reference")
-    inputs = _new_inputs(options, manifest, recipe, observer)
+    inputs = _new_inputs(options, dataset, recipe, observer)
+    refuse_conflicts(dataset.location, field_conflicts(options, dataset, recipe, inputs))
     if inputs and recipe.kind == "choice":
         _require_fitting_questions(options, recipe, inputs)
     warn_of_doubts(inputs, [], observer)
@@ -87,7 +90,9 @@ def _conflicts(
         yield Conflict("--chat-template", stored, options.chat_template)
     for name in _STORED_AS_GIVEN:
         stored_value, value = getattr(recipe, name), getattr(options, name)
-        if name not in options.given or value == stored_value:
+        if name not in options.given or means_the_same(name, stored_value, value):
+            continue
+        if name in named_defaults(options, recipe):  # judged by the new files
             continue
         is_unset = value in ("", TokenizeOptions.declared()[name].default)
         if stored_value is None and is_unset:  # a recipe has no value for the options of other kinds
@@ -117,20 +122,19 @@ def _framing_conflicts(
         yield Conflict(flag, "not set" if stored_id is None else f"the id {stored_id}", repr(token))
 
 
-def _new_inputs(
-    options: TokenizeOptions, manifest: Manifest, recipe: TokenizeRecipe, observer: Observer
-) -> list[Input]:
-    local_files = [
-        entry["name"] for entry in manifest["inputs"] if entry["size"] is not None and not is_url(entry["name"])
-    ]
+def _new_inputs(options: TokenizeOptions, dataset: Dataset, recipe: TokenizeRecipe, observer: Observer) -> list[Input]:
+    manifest = dataset.require_manifest("appending")
+    entries = manifest["inputs"]
+    local_files = [entry["name"] for entry in entries if entry["size"] is not None and not is_url(entry["name"])]
     inputs, val_inputs = find_inputs(options, observer, local_files)
-    places = HeldInputs(str(options.target), manifest["inputs"], observer.warn).places([*inputs, *val_inputs])
+    held = HeldInputs(str(options.target), entries, RecordCheck(dataset, recipe).compare, observer.warn)
+    places = held.places([*inputs, *val_inputs])
     val_places = val_input_places(manifest)
     for item, place in zip(val_inputs, places[len(inputs) :]):
         if place not in val_places and item.size != 0:
             raise LmshardError(
                 f"{item.name} is not in the validation split of {options.target}, which an append never changes. "
-                f"Leave it out of --val-input, or {_REBUILD}."
+                f"Leave it out of --val-input, or {REBUILD}."
             )
     new = [item for item, place in zip(inputs, places) if place is None]
     if empty := [item.name for item in new if item.size == 0]:
@@ -147,8 +151,8 @@ def _new_inputs(
 def _require_fitting_questions(options: TokenizeOptions, recipe: TokenizeRecipe, inputs: list[Input]) -> None:
     if recipe.val_tokens is None and not recipe.val_inputs:
         raise LmshardError(
-            f"The questions of {options.target} are all for validation, which an append never changes. Choose another "
-            f"-o, or {_REBUILD}."
+            f"The questions of {options.target} are all for validation, which an append never changes. Tokenize the "
+            f"new files into a dataset of their own, or {REBUILD}."
         )
     if recipe.context_field:
         require_context_field(recipe.context_field, inputs, reading_of(recipe))
