@@ -6,7 +6,7 @@ from typing import Any, Literal
 from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName
 from lmshard.options.declare import OptionError, Options, option
-from lmshard.options.values import Count, Exclusions, OneOf, Separator, Share, Switch, Text, TextEncoding, Texts, Whole
+from lmshard.options.values import Count, OneOf, Separator, Share, Switch, Text, TextEncoding, TextOrItems, Texts, Whole
 from lmshard.storage import Location, locate
 
 ExecutorName = Literal["local", "slurm", "ray"]
@@ -191,7 +191,7 @@ class PackOptions(ShardingOptions):
         OneOf(Overlong), None, "For a document longer than a row.", otherwise="split for text, else truncate"
     )
     pad_token: str | None = option(Text("TOKEN"), None, otherwise="the tokenizer's pad, EOS or BOS")
-    exclude: FileOrItems | None = option(Exclusions(), None, _EXCLUDE_HELP)
+    exclude: FileOrItems | None = option(TextOrItems(), None, _EXCLUDE_HELP)
     group_documents: int = 1 << 20  # that one task plans; no flag, but tests shrink it
 
     def __post_init__(self) -> None:
@@ -209,7 +209,7 @@ class ExportOptions(ReportOptions):
     dataset: str = option(Text("DATASET"), help="What `tokenize` or `pack` wrote.", positional=True)
     out: str = option(Text("FOLDER"), help="Where to write.", letter="o")
     format: ExportFormat = option(OneOf(ExportFormat), help="The trainer's format.")
-    exclude: FileOrItems | None = option(Exclusions(), None, _EXCLUDE_HELP)
+    exclude: FileOrItems | None = option(TextOrItems(), None, _EXCLUDE_HELP)
     overwrite: bool = option(Switch(), False, "Replace an earlier export.")
 
 

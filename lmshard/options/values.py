@@ -64,7 +64,7 @@ class Texts(Value):
         return tuple(map(Text().check, given if is_several else [given]))
 
 
-class Exclusions(Value):
+class TextOrItems(Value):
     """A file's path or, from Python, the items themselves. read/exclusion.py checks those."""
 
     placeholder = "FILE"
