@@ -250,7 +250,9 @@ def verification(result: Result) -> list[str]:
             lines.append("An append to it is unfinished. Its files are not part of the dataset, and were not checked.")
         return lines
     problems = counted(len(result["problems"]), "problem")
-    closing = f"FAILED, with {problems}. Restore the files named, or build it again with --overwrite."
+    closing = (
+        f"FAILED, with {problems}. Restore the files named, or build it again from all its inputs, with --overwrite."
+    )
     return [*map(safe, result["problems"]), closing]
 
 

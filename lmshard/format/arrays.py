@@ -55,9 +55,7 @@ def array_in(file: Location, data: Array, dtype: np.dtype[Any], items: int) -> A
 def _parse_header(file: Location, head: bytes, size: int) -> ArrayHeader:
     stream = io.BytesIO(head)
     try:
-        major, _ = np.lib.format.read_magic(stream)
-        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read(stream)
+        shape, fortran_order, dtype = _read_fields(stream)
     except Exception as error:  # numpy parses the header as Python source, which fails in many ways
         raise LmshardError(f"{file} is not a whole .npy file ({brief(error)}). {RESTORE}") from None
     if fortran_order and len(shape) > 1:
@@ -67,3 +65,15 @@ def _parse_header(file: Location, head: bytes, size: int) -> ArrayHeader:
     if size != expected:
         raise LmshardError(f"{file} has {size:,} bytes, and its header calls for {expected:,}. {RESTORE}")
     return header
+
+
+def _read_fields(stream: io.BytesIO, attempts: int = 5) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    stream.seek(0)
+    major, _ = np.lib.format.read_magic(stream)
+    read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    try:
+        return read(stream)
+    except SystemError:  # Python 3.11's parser may raise this on sound text, while another thread parses too
+        if attempts == 1:
+            raise
+        return _read_fields(stream, attempts - 1)

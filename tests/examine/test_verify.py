@@ -1,3 +1,4 @@
+import ast
 import random
 import shutil
 
@@ -39,3 +40,16 @@ def test_against_the_source(tokenize, tmp_path, texts, choice_dataset):
     ]
     source.unlink()
     assert "cannot be read again" in run("verify", data.path, "--against-source", 1, code=1).stdout
+
+
+def test_a_race_in_pythons_parser_is_not_taken_for_damage(dataset, monkeypatch):
+    literal_eval, faults = ast.literal_eval, [SystemError("AST constructor recursion depth mismatch")] * 2
+
+    def racing(text):
+        if faults:
+            raise faults.pop()
+        return literal_eval(text)
+
+    monkeypatch.setattr(ast, "literal_eval", racing)
+    run("verify", dataset.path, "--workers", 1)
+    assert not faults

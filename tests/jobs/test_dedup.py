@@ -72,6 +72,12 @@ def test_appends_hold_against_what_is_there(tokenize, texts, tmp_path, inline, s
     assert data.manifest["accounting"]["records"] == 5 * 80
 
 
+def test_a_moved_file_that_has_grown_gives_its_new_records(tokenize, texts, tmp_path):
+    data = tokenize(write_jsonl(tmp_path / "old/a.jsonl", texts[:30]), "--dedup", "--val-tokens", 0)
+    (tmp_path / "old/a.jsonl").unlink()
+    assert decoded(tokenize(write_jsonl(tmp_path / "new/a.jsonl", texts[:40]), "--append", out=data.path)) == texts[:40]
+
+
 def test_turns_masks_and_notes(tokenize, tmp_path):
     def chat(*texts, weight=1):
         turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]

@@ -37,6 +37,7 @@ class RecordCheck:
     def __init__(self, dataset: Dataset, recipe: TokenizeRecipe) -> None:
         self._entries = dataset.require_manifest("appending")["inputs"]
         self._is_text = recipe.kind == "text"
+        self._dedup = recipe.dedup
         self._stored = StoredRows(dataset, recipe)
         self._reencoder = Reencoder(dataset, recipe)
 
@@ -45,6 +46,8 @@ class RecordCheck:
         verdicts = {}
         try:
             for place, verdict in self._verdicts(item, places):
+                if verdict is Verdict.CHANGED and self._dedup:  # which leaves out the records that OUT has
+                    verdict = Verdict.DIFFERENT
                 verdicts[place] = verdict
                 if verdict is Verdict.SAME:
                     break
