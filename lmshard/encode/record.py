@@ -88,6 +88,11 @@ def guess_kind(records: Iterable[dict[str, Any]], choice_fields: ChoiceFields) -
     return "text"
 
 
+def fits_several_kinds(record: dict[str, Any], choice_fields: ChoiceFields) -> bool:
+    has_text = _has(record, "text") or _has(record, "content")
+    return sum(map(bool, (has_text, chat_fields_of(record), choice_fields_of(record, choice_fields)))) > 1
+
+
 def choice_fields_of(record: dict[str, Any], fields: ChoiceFields) -> tuple[str, ...]:
     """Those by which it would be a question, if any."""
     offers = (fields.choices_field, "A", OTHER_CHOICE_NAMES["choices"], *choice_columns(record))

@@ -49,6 +49,18 @@ class Text(Value):
         return text
 
 
+class Condition(Value):
+    placeholder = "EXPR"
+
+    def check(self, given: Any) -> str:
+        """In its canonical form, so that other spacing is not another option to a resume or an append."""
+        from lmshard.options.condition.parser import canonical  # which loads msgspec
+
+        if not isinstance(given, str):
+            raise ValueError(f"it takes text such as 'score >= 3', and not a value of type {type(given).__name__}.")
+        return canonical(given)
+
+
 class Texts(Value):
     """One or several, in order."""
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from lmshard.format.layout import Array
+
 _JSON = "arrow.json"
 
 
@@ -19,6 +21,37 @@ def is_plain(kind: Any) -> bool:
         return all(is_plain(child) and not pa.types.is_floating(child) for child in _children(kind))  # no embeddings
     is_text = pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
     return bool(is_text or pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def outline_of(schema: Any) -> dict[str, Any]:
+    """A record shaped like the schema."""
+
+    def empty(kind: Any) -> Any:
+        if pa.types.is_struct(kind):
+            return outline_of(kind)
+        return [] if pa.types.is_nested(kind) else ""
+
+    return {field.name: empty(field.type) for field in schema}
+
+
+def column_at(table: Any, path: tuple[str, ...]) -> Any:
+    """A column, or a member of a struct in it."""
+    top_name, *nested_names = path
+    column = table.column(top_name)
+    for name in nested_names:
+        column = column.flatten()[column.type.get_field_index(name)]
+    return column
+
+
+def taken(data: Any, places: Array) -> Any:
+    """Some rows of an array or a record batch."""
+    if len(places) == len(data):
+        return data
+    try:
+        return data.take(places)
+    except pa.ArrowNotImplementedError:  # as for string views
+        join = pa.concat_batches if isinstance(data, pa.RecordBatch) else pa.concat_arrays
+        return join([data.slice(0, 0), *(data.slice(place, 1) for place in places.tolist())])
 
 
 def holds_json(kind: Any) -> bool:

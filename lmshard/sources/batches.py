@@ -1,6 +1,6 @@
 """What every format's reader takes, gives and raises."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Reading(Struct, frozen=True):
     separator: str | None = None
     guessing: bool = False  # the kind of the records is not known yet
     other_columns: bool = False  # whether a table's other columns are wanted too, unless they hold binary data
+    where: str | None = None  # the condition that a record must pass
 
     @property
     def text_fields(self) -> tuple[str, ...]:
@@ -38,7 +39,8 @@ class Reading(Struct, frozen=True):
 class RecordBatch:
     """Records in file order.
 
-    Rows count from 1 at the start of the unit. Each row is either in `rows` or has an event that says why not.
+    Rows count from 1 at the start of the unit. Each row is either in `rows` or has an event that says why not. One
+    `filtered` event stands for a run of rows (see where/rejections.py).
     """
 
     rows: Sequence[int]
@@ -46,6 +48,10 @@ class RecordBatch:
     last_row: int
     events: list[Event] = field(default_factory=list)
     fields: list[str] = field(default_factory=list)  # for messages: the fields of a record that lacks the text field
+    flawed: dict[int, Any] = field(default_factory=dict)  # by row: bad records that --where may yet reject
+
+
+Sift = Callable[[RecordBatch], RecordBatch]  # takes out the records that fail --where
 
 
 class Noted(NamedTuple):
@@ -53,6 +59,13 @@ class Noted(NamedTuple):
 
     record: Any
     note: Event
+
+
+class Flawed(NamedTuple):
+    """A bad record whose fields can still be told apart. It is no fault if --where rejects it."""
+
+    record: Any
+    fault: Event
 
 
 class BrokenFile(LmshardError):
@@ -68,7 +81,7 @@ class Unreachable(BrokenFile):
 
 
 def batched(records: Iterator[tuple[Any, int]]) -> Iterator[RecordBatch]:
-    """Number (record, size) pairs and gather them into batches. A bad record arrives as an Event."""
+    """Number (record, size) pairs and gather them into batches. A bad record arrives as an Event, or as Flawed."""
     rows: list[int] = []
     batch = RecordBatch(rows, [], 0)
     size = 0
@@ -82,6 +95,9 @@ def batched(records: Iterator[tuple[Any, int]]) -> Iterator[RecordBatch]:
                 batch.values.append(record.record)
             elif isinstance(record, Event):
                 batch.events.append(record._replace(row=row))
+            elif isinstance(record, Flawed):
+                batch.events.append(record.fault._replace(row=row))
+                batch.flawed[row] = record.record
             else:
                 rows.append(row)
                 batch.values.append(record)

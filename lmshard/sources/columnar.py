@@ -3,10 +3,11 @@
 import io
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -14,9 +15,19 @@ from lmshard.errors import brief
 from lmshard.format.events import Event
 from lmshard.lookup import find_path
 from lmshard.sources import selection
-from lmshard.sources.arrow_values import holds_json, is_plain, with_json_parsed, without_nulls
+from lmshard.sources.arrow_values import (
+    column_at,
+    holds_json,
+    is_plain,
+    outline_of,
+    taken,
+    with_json_parsed,
+    without_nulls,
+)
 from lmshard.sources.batches import BATCH_BYTES, STORED_NOT_UTF8, BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
+from lmshard.sources.where.rejections import MISFIT, rejections
+from lmshard.sources.where.sieve import Sieve
 
 _LOCAL_BUFFER = 1 << 20
 _REMOTE_BUFFER = 4 << 20
@@ -26,24 +37,38 @@ _MOST_ROWS = 16_384
 _DICTIONARY_BYTES_A_ROW = 16
 _DICTIONARY_ROWS = 256
 _REPEATED_BYTES = 512 << 20  # the most that a batch may take if every row repeats the whole dictionary
+_SIFTED_BATCHES = 8  # --where judges this many batches at once, so that the rows that it keeps still fill one
 _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def read_columnar(
-    file: io.IOBase, form: str, unit: Unit, remote: bool, reading: Reading, advance: Callable[[float], None]
+    file: io.IOBase,
+    form: str,
+    unit: Unit,
+    remote: bool,
+    reading: Reading,
+    advance: Callable[[float], None],
+    sieve: Sieve | None,
 ) -> Iterator[RecordBatch]:
     """`advance` is told what share of the file each batch stands for."""
     with _explained(form):
         if form == "parquet":
-            yield from _read_parquet(file, unit, remote, reading, advance)
+            yield from _read_parquet(file, unit, remote, reading, advance, sieve)
         else:
-            yield from _read_arrow(file, reading, advance)
+            yield from _read_arrow(file, reading, advance, sieve)
 
 
-def read_outline(file: io.IOBase, form: str) -> dict[str, Any]:
+def read_outline(file: io.IOBase, form: str, sieve: Sieve | None) -> dict[str, Any]:
+    """With a sieve, it also refuses a schema that lacks one of its fields."""
     with _explained(form):
-        return _outline(pq.read_schema(file) if form == "parquet" else _open_arrow(file).schema)
+        schema = pq.read_schema(file) if form == "parquet" else _open_arrow(file).schema
+        outline = outline_of(schema)
+        if sieve and outline:
+            from lmshard.sources.where.arrow_sieve import addresses_in  # which loads pyarrow's kernels
+
+            addresses_in(schema, sieve.fields, selection.field_names(outline))
+        return outline
 
 
 @contextmanager
@@ -59,10 +84,10 @@ def _explained(form: str) -> Iterator[None]:
 class _Columns:
     """The part of a schema that a reading wants."""
 
-    def __init__(self, schema: Any, reading: Reading, advance: Callable[[float], None]) -> None:
+    def __init__(self, schema: Any, reading: Reading, advance: Callable[[float], None], sieve: Sieve | None) -> None:
         self._reading = reading
         self._advance = advance
-        self._outline = _outline(schema)
+        self._outline = outline_of(schema)
         self._row = 0
         self.row_share = 0.0  # the share of the file that one row stands for
         if reading.columns is None:
@@ -77,39 +102,69 @@ class _Columns:
                 ]
             self.paths = [(name,) for name in dict.fromkeys(names)]
         self._json_columns = [field for field in schema if (field.name,) in self.paths and holds_json(field.type)]
+        self._sieve = None
+        self.all_paths = self.paths  # with those that only --where reads
+        self.batch_bytes = BATCH_BYTES
+        if sieve:
+            from lmshard.sources.where.arrow_sieve import ArrowSieve  # which loads pyarrow's kernels
+
+            self._sieve = ArrowSieve(sieve, schema, selection.field_names(self._outline))
+            self.all_paths = list(dict.fromkeys(self.paths + self._sieve.paths))
+            self.batch_bytes *= _SIFTED_BATCHES
 
     def lacking(self, count: int) -> Iterator[RecordBatch]:
         """Report the next `count` rows as having none of the wanted fields."""
         for first in range(0, count, _MOST_ROWS):
-            rows = self._take_rows(min(_MOST_ROWS, count - first))
-            events = [Event(row, "missing_field") for row in rows]
-            yield RecordBatch([], [], self._row, events, selection.field_names(self._outline))
+            yield self._batch(None, self._take_rows(min(_MOST_ROWS, count - first)))
 
     def convert(self, table: Any) -> Iterator[RecordBatch]:
-        if not self.paths:
-            yield from self.lacking(len(table))
-        elif self._reading.columns is None:
-            top_name, *nested_names = self.paths[0]
-            column = table.column(top_name)
-            for name in nested_names:
-                column = column.flatten()[column.type.get_field_index(name)]
-            yield selection.keep_texts(self._to_python(column))
-        else:
-            batch = self._to_python(table.select([path[0] for path in self.paths]))
-            batch.values = [{name: without_nulls(value) for name, value in record.items()} for record in batch.values]
-            for field in self._json_columns:
-                for record in batch.values:
-                    record[field.name] = with_json_parsed(record[field.name], field.type)
-            batch.fields = selection.field_names(self._outline)
+        if self._sieve is None:
+            yield self._batch(self._wanted(table), self._take_rows(len(table)))
+            return
+        passed, misfit = self._sieve.verdict(table)
+        wanted = self._wanted(table)
+        # Cut where the kept rows fill a batch. Only they are copied, and only they become Python values.
+        rows_a_batch = max(1, 2 * BATCH_BYTES * len(table) // max(1, table.nbytes))
+        edges = [0, *np.flatnonzero(passed)[rows_a_batch::rows_a_batch].tolist(), len(passed)]
+        for start, stop in itertools.pairwise(edges):
+            first_row = self._take_rows(stop - start).start
+            kept = np.flatnonzero(passed[start:stop])
+            data = None if wanted is None else taken(wanted.slice(start, stop - start), kept)
+            batch = self._batch(data, (first_row + kept).tolist())
+            batch.events += rejections(first_row + np.flatnonzero(~passed[start:stop]))
             yield batch
+        if misfit:
+            rows = self._take_rows(len(table) - len(passed))
+            yield RecordBatch([], [], self._row, [Event(rows.start, MISFIT, misfit)])
+
+    def _wanted(self, table: Any) -> Any:
+        """The column of texts, or a table of the wanted columns. None if there is neither."""
+        if not self.paths:
+            return None
+        if self._reading.columns is None:
+            return column_at(table, self.paths[0])
+        return table.select([path[0] for path in self.paths])
+
+    def _batch(self, data: Any, rows: Sequence[int]) -> RecordBatch:
+        if data is None:
+            events = [Event(row, "missing_field") for row in rows]
+            return RecordBatch([], [], self._row, events, selection.field_names(self._outline))
+        batch = self._to_python(data, rows)
+        if self._reading.columns is None:
+            return selection.keep_texts(batch)
+        batch.values = [{name: without_nulls(value) for name, value in record.items()} for record in batch.values]
+        for field in self._json_columns:
+            for record in batch.values:
+                record[field.name] = with_json_parsed(record[field.name], field.type)
+        batch.fields = selection.field_names(self._outline)
+        return batch
 
     def _take_rows(self, count: int) -> range:
         self._row += count
         self._advance(count * self.row_share)
         return range(self._row - count + 1, self._row + 1)
 
-    def _to_python(self, data: Any) -> RecordBatch:
-        rows = self._take_rows(len(data))
+    def _to_python(self, data: Any, rows: Sequence[int]) -> RecordBatch:
         try:
             return RecordBatch(rows, data.to_pylist(), self._row)
         except UnicodeDecodeError:
@@ -124,35 +179,25 @@ class _Columns:
             return batch
 
 
-def _outline(schema: Any) -> dict[str, Any]:
-    """A record shaped like the schema."""
-
-    def empty(kind: Any) -> Any:
-        if pa.types.is_struct(kind):
-            return _outline(kind)
-        return [] if pa.types.is_nested(kind) else ""
-
-    return {field.name: empty(field.type) for field in schema}
-
-
 def _read_parquet(
-    file: io.IOBase, unit: Unit, remote: bool, reading: Reading, advance: Callable[[float], None]
+    file: io.IOBase, unit: Unit, remote: bool, reading: Reading, advance: Callable[[float], None], sieve: Sieve | None
 ) -> Iterator[RecordBatch]:
     size = file.seek(0, io.SEEK_END)
     buffer = _REMOTE_BUFFER if remote else _LOCAL_BUFFER
     parquet = pq.ParquetFile(file, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
     metadata = parquet.metadata
-    columns = _Columns(parquet.schema_arrow, reading, advance)
+    columns = _Columns(parquet.schema_arrow, reading, advance, sieve if metadata.num_rows else None)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     _require_rows(metadata.num_rows, [group.num_rows for group in groups])
     columns.row_share = 1 / max(1, metadata.num_rows)
-    names = [".".join(path) for path in columns.paths]
+    names = [".".join(path) for path in columns.all_paths]
     leaves = [n for n in range(metadata.num_columns) if metadata.schema.column(n).path.startswith(tuple(names))]
     for number, rows in _owned_rows(groups, unit, size):
         if not names:
             yield from columns.lacking(len(rows))
             continue
-        tables = parquet.iter_batches(_batch_rows(groups[number], leaves), [number], names, use_threads=False)
+        batch_rows = _batch_rows(groups[number], leaves, columns.batch_bytes)
+        tables = parquet.iter_batches(batch_rows, [number], names, use_threads=False)
         expected = groups[number].num_rows
         decoded = 0
         for table in tables:
@@ -200,13 +245,13 @@ def _owned_rows(groups: list[Any], unit: Unit, file_size: int) -> Iterator[tuple
         rows_before += group.num_rows
 
 
-def _batch_rows(group: Any, leaves: list[int]) -> int:
+def _batch_rows(group: Any, leaves: list[int], batch_bytes: int) -> int:
     chunks = [group.column(leaf) for leaf in leaves]
     stored = sum(chunk.total_uncompressed_size for chunk in chunks)
     if stored < _DICTIONARY_BYTES_A_ROW * group.num_rows:
         rows = _DICTIONARY_ROWS
     else:
-        rows = min(_MOST_ROWS, BATCH_BYTES * group.num_rows // stored)
+        rows = min(_MOST_ROWS, batch_bytes * group.num_rows // stored)
     if dictionaries := sum(chunk.total_uncompressed_size for chunk in chunks if _is_mostly_dictionary(chunk)):
         rows = min(rows, _REPEATED_BYTES // dictionaries)
     return int(max(1, rows))
@@ -219,7 +264,7 @@ def _is_mostly_dictionary(chunk: Any) -> bool:
 
 
 def _in_slices(table: Any, columns: _Columns) -> Iterator[RecordBatch]:
-    step = max(1, min(_MOST_ROWS, 2 * BATCH_BYTES * len(table) // max(1, table.nbytes)))
+    step = max(1, min(_MOST_ROWS, 2 * columns.batch_bytes * len(table) // max(1, table.nbytes)))
     for first in range(0, len(table), step):
         yield from columns.convert(table.slice(first, step))
 
@@ -231,18 +276,20 @@ def _open_arrow(source: Any) -> Any:
     return pa.ipc.open_stream(source) if is_stream else pa.ipc.open_file(source)
 
 
-def _read_arrow(file: io.IOBase, reading: Reading, advance: Callable[[float], None]) -> Iterator[RecordBatch]:
+def _read_arrow(
+    file: io.IOBase, reading: Reading, advance: Callable[[float], None], sieve: Sieve | None
+) -> Iterator[RecordBatch]:
     size = file.seek(0, io.SEEK_END)
     # A local file is mapped, so that one huge record batch costs no memory.
     source: Any = pa.memory_map(file.name) if isinstance(file, io.FileIO) and isinstance(file.name, str) else file
     reader = _open_arrow(source)
     is_stream = isinstance(reader, pa.ipc.RecordBatchStreamReader)
-    columns = _Columns(reader.schema, reading, advance)
+    columns = _Columns(reader.schema, reading, advance, sieve)
     tables = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
     position = 0
     for table in tables:
         table.validate()
-        for path in columns.paths:
+        for path in columns.all_paths:
             _validate(table.column(path[0]))
         if is_stream:
             share = (source.tell() - position) / size

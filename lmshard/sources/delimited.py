@@ -13,6 +13,7 @@ from lmshard.sources.batches import (
     NOT_UTF8,
     TOO_LARGE,
     BrokenFile,
+    Flawed,
     Noted,
     Reading,
     RecordBatch,
@@ -51,7 +52,9 @@ def _records(lines: Iterator[str], table: Table, form: str, subject: str) -> Ite
                 yield Event(0, "repeated_header", line=line), 0
             else:
                 record: Any = _record(cells, table, subject)
-                if reader.line_num > lines_read + 1 and (merged := count_merged(cells, table.delimiter)):
+                if any(not cell.isascii() and SURROGATE.search(cell) for cell in cells):
+                    record = Flawed(record, Event(0, "invalid_utf8", NOT_UTF8, line))
+                elif reader.line_num > lines_read + 1 and (merged := count_merged(cells, table.delimiter)):
                     record = Noted(record, Event(0, "merged_rows", f"{merged:,} rows became one", line))
                 yield record, sum(map(len, cells))
         except StopIteration:
@@ -73,8 +76,6 @@ def _record(cells: list[str], table: Table, subject: str) -> dict[str, Any]:
     if len(cells) < width or any(cells[width:]):
         remedy = f"Quote cells that hold a {table.delimiter!r} or a newline"
         raise BadRecord("broken_row", f"the row has {len(cells)} cells, not {width}. {remedy}")
-    if any(not cell.isascii() and SURROGATE.search(cell) for cell in cells):
-        raise BadRecord("invalid_utf8", NOT_UTF8)
     if table.questions:
         return table.questions.record(cells, subject)
     return dict(zip(table.names or (), cells))

@@ -10,10 +10,12 @@ from typing import Any
 from lmshard.errors import LmshardError, brief
 from lmshard.lookup import find_path
 from lmshard.sources import hub_client
-from lmshard.sources.batches import Reading, RecordBatch, Unreachable
+from lmshard.sources.batches import Reading, RecordBatch, Sift, Unreachable
 from lmshard.sources.inputs import HubStream, Input
 from lmshard.sources.names import redact, redact_urls, suggested_format
 from lmshard.sources.retry import Transient, retrying
+from lmshard.sources.where.lacking import LacksFields
+from lmshard.sources.where.sieve import Sieve
 
 # A card that sets one of these changes the rows, so only `datasets` can read its files.
 _ROW_OPTIONS = {"columns": None, "filters": None, "field": None, "encoding": "utf-8", "encoding_errors": None}
@@ -86,7 +88,7 @@ def find_again(name: str) -> Input:
         raise LmshardError(_explain(name, error)) from None
 
 
-def read_stream(stream: HubStream, reading: Reading) -> Iterator[RecordBatch]:
+def read_stream(stream: HubStream, reading: Reading, sieve: Sieve | None) -> Iterator[RecordBatch]:
     """One share of a dataset, through `datasets`."""
     row = 0
     try:
@@ -94,10 +96,19 @@ def read_stream(stream: HubStream, reading: Reading) -> Iterator[RecordBatch]:
         outline = dict.fromkeys(data.column_names or ())
         paths = (find_path(outline, field.partition(".")[0]) for field in reading.columns or reading.text_fields)
         wanted = list(dict.fromkeys(path[0] for path in paths if path))
+        sift: Sift | None = None
+        if sieve:
+            from lmshard.sources.where.stream_sieve import StreamSieve  # which loads pyarrow
+
+            stream_sieve = StreamSieve(sieve, data.features.arrow_schema if data.features else None, wanted)
+            sift, wanted = stream_sieve.sift, stream_sieve.columns
         records = iter(data.select_columns(wanted) if wanted else data)
         while values := list(itertools.islice(records, _STREAM_ROWS)):
             row += len(values)
-            yield RecordBatch(range(row - len(values) + 1, row + 1), values, row)
+            batch = RecordBatch(range(row - len(values) + 1, row + 1), values, row)
+            yield sift(batch) if sift else batch
+    except LacksFields:
+        raise
     except Exception as error:
         cause = redact_urls(brief(error))
         raise Unreachable(

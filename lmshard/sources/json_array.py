@@ -14,6 +14,7 @@ from lmshard.sources.batches import (
     TOO_DEEP,
     TOO_LARGE,
     BrokenFile,
+    Flawed,
     RecordBatch,
     batched,
 )
@@ -52,7 +53,7 @@ class JsonScanner:
         return found
 
     def value(self) -> tuple[Any, int]:
-        """The next value, or an event if its bytes were not valid UTF-8, and its length."""
+        """The next value, as Flawed if its bytes were not valid UTF-8, and its length."""
         self.next_character()
         while True:
             try:
@@ -71,7 +72,7 @@ class JsonScanner:
         start = self._at
         self._at = end
         if self._has_invalid and (invalid := SURROGATE.search(self._buffer, start, end)):
-            value = Event(0, "invalid_utf8", NOT_UTF8, self.line(invalid.start()))
+            value = Flawed(value, Event(0, "invalid_utf8", NOT_UTF8, self.line(invalid.start())))
         return value, end - start
 
     def broken(self, cause: str, at: int | None = None) -> BrokenFile:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from lmshard.format.events import Event
 from lmshard.lookup import find_path, match_name
-from lmshard.sources.batches import BrokenFile, Noted, Reading, RecordBatch, batched
+from lmshard.sources.batches import BrokenFile, Flawed, Noted, Reading, RecordBatch, Sift, batched
 from lmshard.sources.decoding import Chunks
 from lmshard.sources.json_array import JsonScanner, array_elements
 from lmshard.sources.selection import repair, select_all
@@ -84,9 +84,9 @@ def _list_with_field(head: bytes, reading: Reading) -> str | None:
     return key
 
 
-def read_wrapped(chunks: Chunks, wrapper: Wrapper) -> Iterator[RecordBatch]:
+def read_wrapped(chunks: Chunks, wrapper: Wrapper, sift: Sift | None) -> Iterator[RecordBatch]:
     records = _records(JsonScanner(chunks), wrapper)
-    return select_all(batched(records), wrapper.reading, may_need_repair=True)
+    return select_all(batched(records), wrapper.reading, may_need_repair=True, sift=sift)
 
 
 def _records(scanner: JsonScanner, wrapper: Wrapper) -> Iterator[tuple[Any, int]]:
@@ -108,7 +108,7 @@ def _records(scanner: JsonScanner, wrapper: Wrapper) -> Iterator[tuple[Any, int]
             unread_text = member.key
     if scanner.next_character():
         raise _not_a_wrapper(wrapper, scanner)
-    if held and unread_text and not isinstance(held[0], Event):
+    if held and unread_text and not isinstance(held[0], Flawed):
         detail = repair(f"the list is {wrapper.key!r}, and the text {unread_text!r}")
         yield Noted(held[0], Event(0, "text_beside_list", detail)), held[1]
     elif held:

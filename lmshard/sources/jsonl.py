@@ -5,7 +5,8 @@ import io
 import json
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -21,11 +22,13 @@ from lmshard.sources.batches import (
     BrokenFile,
     Reading,
     RecordBatch,
+    Sift,
 )
 from lmshard.sources.decoding import HEAD_BYTES, Chunks
 
 OVERLONG = b"\xff overlong\n"  # stands in for a line that was not kept
 _PARSE_ERRORS = (ValueError, RecursionError)
+_OUTLINE_DECODER = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _SAMPLE_LINES = 200  # the text field is chosen from this many lines
 _NEEDS_ESCAPE = re.compile(r'["\\\x00-\x1f]')  # msgspec refuses these characters in the name of a field
 
@@ -86,7 +89,9 @@ def line_batches(chunks: Chunks, skip_first: bool = False, within: int | None = 
         yield lines
 
 
-def read_jsonl(head: bytes, batches: Iterator[list[bytes]], reading: Reading) -> Iterator[RecordBatch]:
+def read_jsonl(
+    head: bytes, batches: Iterator[list[bytes]], reading: Reading, sift: Sift | None
+) -> Iterator[RecordBatch]:
     """`head` is the start of the file, so that every unit of it settles on the same field."""
     candidates = reading.text_fields
     chosen = selection.choose_field(_first_records(head), candidates)
@@ -96,16 +101,54 @@ def read_jsonl(head: bytes, batches: Iterator[list[bytes]], reading: Reading) ->
     else:
         path = tuple(candidates[0].split("."))
     decode, take = _fast_decoder(path if reading.columns is None else ())
+
+    def read(lines: list[bytes], rows: Sequence[int], last_row: int) -> RecordBatch:
+        try:
+            batch = RecordBatch(rows, list(map(take, map(decode, lines))), last_row)
+        except _PARSE_ERRORS:
+            return _read_carefully(lines, rows, last_row, decode, take, reading, candidates)
+        return batch if reading.columns else selection.keep_texts(batch)
+
     row = 0
     for lines in batches:
         rows = range(row + 1, row + 1 + len(lines))
         row += len(lines)
-        try:
-            batch = RecordBatch(rows, list(map(take, map(decode, lines))), row)
-        except _PARSE_ERRORS:
-            yield _read_carefully(lines, rows, decode, take, reading, candidates)
+        if sift:  # the lines that pass are then read just as they would be without --where
+            passed = sift(_outlines(lines, rows))
+            batch = read([lines[number - rows.start] for number in passed.rows], passed.rows, row)
+            batch.events += passed.events
+            yield batch
         else:
-            yield batch if reading.columns else selection.keep_texts(batch)
+            yield read(lines, rows, row)
+
+
+def _outlines(lines: list[bytes], rows: range) -> RecordBatch:
+    """The records with their values left unparsed, so that a fault in one does no harm until it is needed."""
+    parsed_rows: list[int] = []
+    batch = RecordBatch(parsed_rows, [], rows[-1])
+    for row, line in zip(rows, lines):
+        try:
+            batch.values.append(_OUTLINE_DECODER.decode(line))
+        except _PARSE_ERRORS:
+            if not line.removeprefix(codecs.BOM_UTF8).strip():
+                continue
+            try:
+                batch.values.append(_parse_despite_encoding(line))
+            except BadRecord as bad:
+                batch.events.append(Event(row, bad.reason, bad.detail))
+                continue
+        parsed_rows.append(row)
+    return batch
+
+
+def _parse_despite_encoding(line: bytes) -> Any:
+    try:
+        return _parse(line)
+    except BadRecord as bad:
+        if bad.reason == "invalid_utf8":
+            with suppress(*_PARSE_ERRORS):
+                return json.loads(line.decode("utf-8-sig", "surrogateescape"))
+        raise
 
 
 def _first_records(head: bytes) -> list[Any]:
@@ -139,7 +182,8 @@ class _Unmatchable:
 
 def _read_carefully(
     lines: list[bytes],
-    rows: range,
+    rows: Sequence[int],
+    last_row: int,
     decode: Callable[[bytes], Any],
     take: Callable[[Any], Any],
     reading: Reading,
@@ -150,7 +194,6 @@ def _read_carefully(
     Each line still goes to the fast decoder first (the easy lines), and to Python's parser only if that fails (the hard
     ones). So a line's result never depends on its neighbours, and therefore not on the unit size.
     """
-    last_row = rows[-1]
     easy_rows: list[int] = []
     hard_rows: list[int] = []
     easy = RecordBatch(easy_rows, [], last_row)

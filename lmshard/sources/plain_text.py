@@ -3,23 +3,22 @@
 from collections.abc import Iterator
 
 from lmshard.format.events import Event
-from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, BrokenFile, Noted, RecordBatch, batched
+from lmshard.sources.batches import MAX_RECORD_BYTES, NOT_UTF8, BrokenFile, Flawed, Noted, RecordBatch, Sift, batched
 from lmshard.sources.decoding import Chunks
 from lmshard.sources.selection import keep_texts
 
 _LONGEST_BOOK = 8 << 20  # bytes; a longer file is more likely a corpus
 
 
-def read_text(chunks: Chunks, separator: str | None, dump: str | None) -> Iterator[RecordBatch]:
+def read_text(chunks: Chunks, separator: str | None, dump: str | None, sift: Sift | None) -> Iterator[RecordBatch]:
     """`dump` says what the file looks like, if not like one document."""
     mark = (separator or "").replace("\r\n", "\n").encode()
     texts = _texts(_unix_newlines(chunks), mark)
-    if not mark:
-        return map(keep_texts, batched(_noted(text, size, dump) for text, size in texts))
-    return map(keep_texts, batched(texts))
+    batches = batched(texts if mark else (_noted(text, size, dump) for text, size in texts))
+    return map(keep_texts, map(sift, batches) if sift else batches)
 
 
-def _noted(text: str | Event, size: int, dump: str | None) -> tuple[str | Event | Noted, int]:
+def _noted(text: str | Flawed, size: int, dump: str | None) -> tuple[str | Flawed | Noted, int]:
     if not dump and size > _LONGEST_BOOK:
         dump = f"it has {size >> 20} MiB. Pass --separator with the text between documents"
     if dump and isinstance(text, str):
@@ -27,7 +26,7 @@ def _noted(text: str | Event, size: int, dump: str | None) -> tuple[str | Event 
     return text, size
 
 
-def _texts(chunks: Chunks, mark: bytes) -> Iterator[tuple[str | Event, int]]:
+def _texts(chunks: Chunks, mark: bytes) -> Iterator[tuple[str | Flawed, int]]:
     line = 1
     for piece in _pieces(chunks, mark):
         if len(piece) > MAX_RECORD_BYTES:
@@ -36,7 +35,8 @@ def _texts(chunks: Chunks, mark: bytes) -> Iterator[tuple[str | Event, int]]:
         try:
             yield piece.decode(), len(piece)
         except UnicodeDecodeError as error:
-            yield Event(0, "invalid_utf8", NOT_UTF8, line + piece.count(b"\n", 0, error.start)), 0
+            fault = Event(0, "invalid_utf8", NOT_UTF8, line + piece.count(b"\n", 0, error.start))
+            yield Flawed(piece.decode(errors="surrogateescape"), fault), len(piece)
         line += piece.count(b"\n") + mark.count(b"\n")
 
 

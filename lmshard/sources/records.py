@@ -16,6 +16,7 @@ from lmshard.sources.plain_text import read_text
 from lmshard.sources.raw import Raw
 from lmshard.sources.selection import select_all
 from lmshard.sources.wet import read_wet
+from lmshard.sources.where.sieve import Sieve
 
 _MOST_LAYERS = 3  # of compression, one inside another
 
@@ -33,6 +34,7 @@ class Records:
         self._reading = reading
         self._raw = Raw(item, peek or replay)
         self._peek = peek
+        self.sieve = Sieve(reading) if reading.where else None
         self.format: str | None = None
         self._divisible = False
         # Parquet and Arrow are not read from front to back, so their progress is kept as a share of the file.
@@ -48,7 +50,7 @@ class Records:
         if self._item.stream:
             from lmshard.sources.hub import read_stream
 
-            yield from select_all(read_stream(self._item.stream, self._reading), self._reading)
+            yield from select_all(read_stream(self._item.stream, self._reading, self.sieve), self._reading)
         else:
             self._raw.require_unchanged()
             yield from self._batches()
@@ -63,6 +65,8 @@ class Records:
 
     def _batches(self) -> Iterator[RecordBatch]:
         item, unit, reading = self._item, self._unit, self._reading
+        sieve = self.sieve
+        sift = sieve.sift if sieve else None
         head, chunks = decoding.peek(self._raw.chunks(), decoding.MAGIC_BYTES)
         if not head and names.is_compressed(item.name):
             raise BrokenFile("the file is empty, which no compressed file is. Fetch it again, or remove it")
@@ -84,7 +88,7 @@ class Records:
             if reading.columns:
                 raise BrokenFile("this is a web crawl, which has no fields. Leave it out, or pass --kind text")
             if not unit.start:
-                yield from read_wet(chunks)
+                yield from read_wet(chunks, sift)
             return
         encoding, bom = decoding.text_encoding(head, reading.encoding)
         head, chunks = decoding.peek(decoding.to_utf8(chunks, encoding, bom))
@@ -100,21 +104,22 @@ class Records:
         if unit.start and not self._divisible:
             return
         if wrapper:
-            yield from json_wrapper.read_wrapped(chunks, wrapper)
+            yield from json_wrapper.read_wrapped(chunks, wrapper, sift)
         elif form in ("json", "jsonl"):
             if form == "jsonl":
-                batches = read_jsonl(head, self._unit_lines(chunks, bom), reading)
+                batches = read_jsonl(head, self._unit_lines(chunks, bom), reading, sift)
             else:
-                batches = select_all(read_json(chunks), reading, may_need_repair=True)
+                batches = select_all(read_json(chunks), reading, may_need_repair=True, sift=sift)
             is_lines = unit.start or "jsonl" in (reading.format, names.suggested_format(item.name))
             yield from batches if is_lines else json_wrapper.noting_unread_list(batches, head, reading)
         elif form != "text":
-            yield from select_all(read_delimited(chunks, form, item.name, reading), reading)
+            batches = read_delimited(chunks, form, item.name, reading)
+            yield from select_all(batches, reading, sift=sieve.sift_cells if sieve else None)
         elif reading.text_field and not reading.format and names.suggested_format(item.name) != "text":
             raise BrokenFile("this looks like plain text, which has no --text-field. Name its format with --format")
         elif reading.columns is None:
             dump = None if reading.separator else describe_dump(head, names.suggested_format(item.name))
-            yield from read_text(chunks, reading.separator, dump)
+            yield from read_text(chunks, reading.separator, dump, sieve.sift_texts if sieve else None)
         else:
             raise BrokenFile("this is plain text, which has no fields. Leave it out, or pass --kind text")
 
@@ -162,6 +167,6 @@ class Records:
                 self._share = (self._share or 0) + share
 
             if self._peek:
-                yield RecordBatch([1], [read_outline(file, form)], 1)
+                yield RecordBatch([1], [read_outline(file, form, self.sieve)], 1)
             else:
-                yield from read_columnar(file, form, unit, self._item.is_remote, self._reading, advance)
+                yield from read_columnar(file, form, unit, self._item.is_remote, self._reading, advance, self.sieve)

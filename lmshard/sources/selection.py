@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lmshard.format.events import Event
 from lmshard.lookup import MISSING, find_path, lookup
-from lmshard.sources.batches import MAX_RECORD_BYTES, STORED_NOT_UTF8, TOO_LARGE, Reading, RecordBatch
+from lmshard.sources.batches import MAX_RECORD_BYTES, STORED_NOT_UTF8, TOO_LARGE, Reading, RecordBatch, Sift
 
 SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", list: "a list", dict: "an object", str: "a string"}
@@ -164,11 +164,11 @@ def _repair_columns(batch: RecordBatch, columns: tuple[str, ...]) -> None:
 
 
 def select_all(
-    batches: Iterator[RecordBatch], reading: Reading, may_need_repair: bool = False
+    batches: Iterator[RecordBatch], reading: Reading, may_need_repair: bool = False, sift: Sift | None = None
 ) -> Iterator[RecordBatch]:
     """`select` for a whole file, which keeps to the field that its first records have."""
     candidates = reading.text_fields
     for number, batch in enumerate(batches):
         if number == 0 and (chosen := choose_field(batch.values, candidates)):
             candidates = (chosen.name,)
-        yield select(batch, reading, candidates, may_need_repair)
+        yield select(sift(batch) if sift else batch, reading, candidates, may_need_repair)

@@ -7,11 +7,13 @@ from typing import Any
 
 from lmshard.errors import brief
 from lmshard.format.events import Event
-from lmshard.sources.batches import MAX_RECORD_BYTES, TOO_LARGE, BrokenFile, RecordBatch, batched
+from lmshard.sources.batches import MAX_RECORD_BYTES, TOO_LARGE, BrokenFile, Flawed, RecordBatch, Sift, batched
 from lmshard.sources.decoding import Chunks
 from lmshard.sources.selection import keep_texts
 
 _NOT_UTF8 = "the page is not valid UTF-8, which a WET file must be. Remove the record"
+# The fields that --where can test, besides `text`.
+_HEADERS = {"url": "WARC-Target-URI", "date": "WARC-Date", "language": "WARC-Identified-Content-Language"}
 _END_OF_RECORD = (b"\r\n\r\n", b"\n\n")
 
 
@@ -28,11 +30,15 @@ class _ChunkFile:
         return chunk
 
 
-def read_wet(chunks: Chunks) -> Iterator[RecordBatch]:
-    return map(keep_texts, batched(_pages(chunks)))
+def read_wet(chunks: Chunks, sift: Sift | None) -> Iterator[RecordBatch]:
+    for batch in batched(_pages(chunks)):
+        if sift:
+            batch = sift(batch)
+        batch.values = [page["text"] for page in batch.values]
+        yield keep_texts(batch)
 
 
-def _pages(chunks: Chunks) -> Iterator[tuple[str | Event, int]]:
+def _pages(chunks: Chunks) -> Iterator[tuple[dict[str, Any] | Flawed, int]]:
     from warcio.archiveiterator import WARCIterator
     from warcio.exceptions import ArchiveLoadFailed
 
@@ -43,10 +49,12 @@ def _pages(chunks: Chunks) -> Iterator[tuple[str | Event, int]]:
             content = _content(record, archive)
             if record.rec_type == "warcinfo":  # it describes the crawl
                 continue
+            page = {field: record.rec_headers.get_header(header) for field, header in _HEADERS.items()}
             try:
-                yield content.decode(), len(content)
+                yield {"text": content.decode(), **page}, len(content)
             except UnicodeDecodeError:
-                yield Event(0, "invalid_utf8", _NOT_UTF8), 0
+                text = content.decode(errors="surrogateescape")
+                yield Flawed({"text": text, **page}, Event(0, "invalid_utf8", _NOT_UTF8)), len(content)
     except ArchiveLoadFailed as error:
         raise _damaged(brief(error)[:80]) from None
     if not file.tail.endswith(_END_OF_RECORD):

@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from scripts.bench import chat, excluding, packing, reading, scale, tokenizing
+from scripts.bench import chat, excluding, filtering, packing, reading, scale, tokenizing
 from scripts.bench.harness import Bench
 
 SECTIONS = {
@@ -13,6 +13,7 @@ SECTIONS = {
     "engines": tokenizing.against_the_reference,
     "growth": tokenizing.at_ten_times_the_input,
     "shuffle": tokenizing.shuffle_and_dry_run,
+    "where": filtering.measure,
     "read": reading.warm,
     "cold": reading.cold,
     "huge": reading.huge,

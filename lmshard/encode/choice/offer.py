@@ -5,7 +5,7 @@ import re
 import string
 from typing import Any, NamedTuple
 
-from lmshard.encode.choice.cells import parse_cell
+from lmshard.cells import parse_cell
 from lmshard.encode.record import OTHER_CHOICE_NAMES, choice_columns
 from lmshard.format.events import BadRecord
 from lmshard.lookup import field_of

@@ -10,6 +10,14 @@ _BESIDE_IDS = re.compile(r"(.*_)?(masks?|ids?|idx|index|labels?|len|lengths?|cou
 _CHOICES = {"choices", "options", "endings", "question.choices", "choices.text", "options.a"}
 
 
+def remedy_for_append(fixed: str) -> str:
+    """No flag helps there, since one that differs from the dataset's own is refused."""
+    return (
+        f"Under --append, OUT fixes {fixed}. Rewrite this file to match, or tokenize it into another -o and give the "
+        "loader both datasets"
+    )
+
+
 def remedy_for_text(names: list[str], form: str | None, records: int) -> str:
     fields = {name.casefold() for name in names}
     if fields & _ID_FIELDS and all(_BESIDE_IDS.fullmatch(field) for field in fields - _ID_FIELDS):

@@ -26,6 +26,7 @@ from lmshard.runner.workspace import BadInput
 from lmshard.sources.addresses import shared_in
 from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.units import parquet_cuts, plan_units, unit_size
+from lmshard.sources.where.rejections import FILTERED
 
 _SMALLEST_PART = 1 << 20
 _WAVE_GROWTH = 16
@@ -86,7 +87,9 @@ class _CorpusEncoder:
         self._warned: set[str] = set()
         self._unit_bytes = workspace.settle("unit_bytes", options.sizes.unit_bytes or unit_size(inputs, stages.workers))
         self._cuts = workspace.settle("cuts", parquet_cuts(inputs, stages.workers))
-        self._ledger = Ledger(store, inputs, plan.reading, options.on_error == "skip")
+        self._ledger = Ledger(
+            store, inputs, plan.reading, options.on_error == "skip", plan.recipe if plan.base else None
+        )
         text = plan.tokenizer.text.encode()
         self._tokenizer = workspace.folder / f"tokenizer-{xxhash.xxh3_64_hexdigest(text)}.json"
         if not self._tokenizer.exists():
@@ -103,14 +106,19 @@ class _CorpusEncoder:
         if plan.base and self._ledger.full:
             raise BadInput(plan.past_limits)
         val = self._encode("encode-val", plan.val_inputs, len(plan.inputs), Limits())
+        for warning in self._ledger.warnings:
+            self._stages.observer.warn(warning)
         accounting = self._ledger.accounting()
         self._check_bad_records(accounting)
         # An append may find nothing to keep. Its inputs are recorded all the same, so that the next passes over them.
         if not plan.base and (not train or (plan.val_inputs and not val)):
             skipped = ", ".join(f"{count:,} {reason}" for reason, count in accounting["skipped"].items()) or "none"
+            suspects = "the files, --text-field, --skip-docs and --max-tokens"
+            if FILTERED in accounting["skipped"]:
+                suspects = f'--where "{plan.recipe.where:.200}"; then {suspects}'
             raise BadInput(
                 f"No documents are left of {'--val-input' if train else 'the input'} (records skipped: {skipped}). "
-                "Check the files, --text-field, --skip-docs and --max-tokens."
+                f"Check {suspects}."
             )
         if self._choice:
             sort_subjects(self._choice)
@@ -120,7 +128,7 @@ class _CorpusEncoder:
         """With a limit, units go out in waves sized by what the earlier ones held, so reading stops soon after it."""
         ledger = self._ledger
         units = list(plan_units(shared_in(self._stages.workspace.folder, inputs), self._unit_bytes, self._cuts))
-        ledger.begin(limits)
+        ledger.begin(limits, for_validation=stage == "encode-val")
         done = documents = tokens = 0
         while done < len(units) and not ledger.full:
             if limits.bounded:
@@ -139,7 +147,7 @@ class _CorpusEncoder:
                     if ledger.full:
                         break
             done += len(wave)
-        ledger.end_file()
+        ledger.end_file(is_cut_short=ledger.full)
         return ledger.slices
 
     def _assignment(self, first_file: int, unit: Unit, limits: Limits) -> Assignment:

@@ -23,8 +23,11 @@ from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
 from lmshard.sources.records import Records
 from lmshard.sources.selection import field_names
+from lmshard.sources.where.lacking import Lacking, LacksFields
+from lmshard.sources.where.rejections import MISFIT, count_reasons
 
 _SKIPPED_WITH_FIELD = ("blank", "null", "empty_answer", "in_validation")
+FATAL_REASONS = (RUNAWAY_TEMPLATE, MISFIT)  # which stop a run whatever --on-error says
 
 
 class Limits(Struct, frozen=True):
@@ -61,6 +64,8 @@ class FileSummary(Struct, array_like=True, gc=False):
     without_field: int = 0
     fields: list[str] | None = None  # of a record without it
     format: str | None = None
+    lacking: Lacking | None = None  # the fields of --where that no record has
+    rejected_with_field: bool = False  # whether --where rejected a record that has the field
 
 
 class Fault(Struct):
@@ -69,6 +74,7 @@ class Fault(Struct):
     detail: str
     line: int | None = None
     mismatch: bool = False
+    lacking: Lacking | None = None  # if the file's schema lacks a field of --where
 
 
 class UnitSummary(Struct, gc=False, omit_defaults=True):
@@ -113,9 +119,11 @@ class EncodeUnit(Struct, frozen=True):
                     summary.choice = merge_choices(summary.choice, encoded.choice)
                     report(bytes_read, writer.tokens)
                     summary.stopped_on_record = self.stop_on_bad and any(is_bad(event.reason) for event in events)
-                    summary.stopped_on_record |= any(event.reason == RUNAWAY_TEMPLATE for event in events)
+                    summary.stopped_on_record |= any(event.reason in FATAL_REASONS for event in events)
                     if summary.stopped_on_record or writer.has_enough:
                         break
+            except LacksFields as error:
+                summary.fault = Fault(str(error), lacking=error.lacking)
             except BrokenFile as error:
                 summary.fault = Fault(str(error), error.line)
             except Mismatch:
@@ -131,6 +139,9 @@ class EncodeUnit(Struct, frozen=True):
             for batch in records:
                 file.rows = batch.last_row
                 file.format = records.format
+                if records.sieve:
+                    file.lacking = records.sieve.lacking
+                    file.rejected_with_field = records.sieve.rejected_with_field
                 yield number, batch, before + records.bytes_read
             before += item.size or 0
 
@@ -211,5 +222,5 @@ class _PartWriter(ExitStack):
             entries = np.concatenate(self._entries)
             finish_part(self._file, laid_end_to_end(entries), self._masks, self._events)
             self._summaries[-1].extra_documents = len(entries) - count_records(entries)
-            self._summaries[-1].events = dict(Counter(event.reason for _, event in self._events))
+            self._summaries[-1].events = dict(count_reasons(event for _, event in self._events))
         self._file = None

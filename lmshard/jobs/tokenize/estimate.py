@@ -12,17 +12,20 @@ from lmshard.encode.engine import AuditedEngine, Mismatch
 from lmshard.encode.kinds import new_encoder, settings_of
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.events import RUNAWAY_TEMPLATE, is_bad
-from lmshard.jobs.tokenize.encode_unit import Limits
+from lmshard.format.events import is_bad
+from lmshard.jobs.tokenize.encode_unit import FATAL_REASONS, Limits
 from lmshard.jobs.tokenize.plan import TokenizePlan
 from lmshard.jobs.tokenize.shuffle import passes
 from lmshard.runner.executors.cpus import usable_cpus
 from lmshard.sources.batches import BrokenFile
 from lmshard.sources.inputs import Input, Unit
 from lmshard.sources.records import Records
+from lmshard.sources.where.lacking import LacksFields
 
 _SAMPLES, _SAMPLE_BYTES = 24, 1 << 20
 _MOST_SECONDS = 30
+_ENOUGH_DOCUMENTS = 1000  # in the samples, for --where's share to be known to within a few percent
+_GROWTH = 4
 _COPY_BYTES_A_SECOND = 300e6  # for one worker; a dry run may write nothing, so it cannot measure this
 
 
@@ -30,6 +33,12 @@ class _Amounts(NamedTuple):
     tokens: float = 0
     documents: float = 0
     seconds: float = 0
+
+
+class _Sample(NamedTuple):
+    amounts: _Amounts
+    size: int  # the stored bytes that gave them
+    rows: int
 
 
 class _Sampler:
@@ -41,21 +50,60 @@ class _Sampler:
         self.encoder = new_encoder(plan.tokenizer.text, settings, fast=plan.options.engine == "auto")
         self.loading_seconds = time.perf_counter() - began
         self.bad_records = 0
+        self._documents = 0  # in the samples
+        self._deadline = time.perf_counter() + _MOST_SECONDS
         self._reading = plan.reading
         self._engine = AuditedEngine(self.encoder.engine)
 
     def totals(self, inputs: list[Input]) -> _Amounts:
+        """With --where, the samples grow until enough records pass, all is read or the time is up."""
+        if not self._reading.where:
+            return self._sampled(inputs, _SAMPLE_BYTES)
+        total = sum(item.size or 0 for item in inputs)
+        sample_bytes = _SAMPLE_BYTES
+        found = None
+        while _SAMPLES * sample_bytes < total:
+            sampled = self._sampled(inputs, sample_bytes)
+            if self._is_late:  # then that round is uneven, and the one before it is better unless it found nothing
+                return found if found and found.documents else sampled
+            if self._documents >= _ENOUGH_DOCUMENTS:
+                return sampled
+            found = sampled
+            sample_bytes *= _GROWTH
+        counted, share = self._counted(inputs)
+        if share < 1 and found and found.documents:
+            return found
+        return _Amounts(*(amount / share for amount in counted))
+
+    @property
+    def _is_late(self) -> bool:
+        return time.perf_counter() > self._deadline
+
+    def _counted(self, inputs: list[Input]) -> tuple[_Amounts, float]:
+        """From reading everything, and the share of the bytes that there was time for."""
+        self.bad_records = 0
+        samples = []
+        for item in inputs:
+            samples.append(self._sample(item, 0, None))
+            if self._is_late:
+                break
+        share = 1.0
+        if self._is_late:
+            share = max(1, sum(sample.size for sample in samples)) / max(1, sum(item.size or 0 for item in inputs))
+        return _Amounts(*np.sum([sample.amounts for sample in samples], axis=0).tolist()), share
+
+    def _sampled(self, inputs: list[Input], sample_bytes: int) -> _Amounts:
         """From samples evenly spaced over the stored bytes."""
+        self.bad_records = self._documents = 0
         starts = [0, *itertools.accumulate(item.size or 0 for item in inputs)]
         total = starts[-1]
-        deadline = time.perf_counter() + _MOST_SECONDS
         many_small_files = len(inputs) > _SAMPLES and total < len(inputs) * _SAMPLE_BYTES // 4
         count = 8 * _SAMPLES if many_small_files else _SAMPLES
         samples_a_file = -(-_SAMPLES // len(inputs))
 
         @functools.cache
         def head_rates(file: int) -> _Amounts:
-            return self._rates(inputs[file], 0, _SAMPLE_BYTES * min(4, samples_a_file)) or _Amounts()
+            return self._rates(inputs[file], 0, sample_bytes * min(4, samples_a_file)) or _Amounts()
 
         rates = []
         for number in _evenly_ordered(count):
@@ -64,35 +112,46 @@ class _Sampler:
             within = position - starts[file]
             found = None
             if within and (inputs[file].size or 0) > _SAMPLE_BYTES:
-                found = self._rates(inputs[file], within, _SAMPLE_BYTES)
+                found = self._rates(inputs[file], within, sample_bytes)
             rates.append(found or head_rates(file))  # a file that cannot be divided gives nothing from its middle
-            if time.perf_counter() > deadline:
+            if self._is_late:
                 break
         return _Amounts(*(np.mean(rates, axis=0) * total).tolist())
 
     def _rates(self, item: Input, start: int, wanted: int) -> _Amounts | None:
+        amounts, size, rows = self._sample(item, start, wanted)
+        # That --where keeps nothing of a sample is a finding like any other.
+        is_telling = rows if self._reading.where else amounts.documents
+        if not is_telling or not size:
+            return None
+        return _Amounts(*(amount / size for amount in amounts))
+
+    def _sample(self, item: Input, start: int, wanted: int | None) -> _Sample:
         began = time.perf_counter()
         records = Records(item, Unit([item], start, item.size), self._reading)
-        tokens = documents = 0
+        tokens = documents = rows = 0
         try:
             for batch in records:
                 encoded = self.encoder.encode(batch.rows, batch.values, self._engine)
-                if runaway := next((event for event in encoded.events if event.reason == RUNAWAY_TEMPLATE), None):
-                    raise LmshardError(f"{item.name}: {runaway.detail}.")
+                events = batch.events + encoded.events
+                if fatal := next((event for event in events if event.reason in FATAL_REASONS), None):
+                    raise LmshardError(f"{item.name}: {fatal.detail}.")
+                rows = batch.last_row
                 tokens += len(encoded.tokens)
                 documents += len(encoded.rows)
-                self.bad_records += sum(is_bad(event.reason) for event in batch.events + encoded.events)
-                if records.bytes_read >= wanted:
+                self.bad_records += sum(is_bad(event.reason) for event in events)
+                if (wanted is not None and records.bytes_read >= wanted) or (records.sieve and self._is_late):
                     break
+            else:
+                lacking = records.sieve.lacking if records.sieve else None
+                if not start and lacking and lacking.fields:
+                    raise LacksFields(lacking)
         except BrokenFile as error:
             raise LmshardError(f"{item.name}: {error}.") from None
         except Mismatch:
             raise LmshardError(f"The engines disagree on {item.name}. Pass --engine reference.") from None
-        seconds = time.perf_counter() - began
-        size = records.bytes_read
-        if not documents or not size:
-            return None
-        return _Amounts(tokens / size, documents / size, seconds / size)
+        self._documents += documents
+        return _Sample(_Amounts(tokens, documents, time.perf_counter() - began), records.bytes_read, rows)
 
 
 def _evenly_ordered(count: int) -> list[int]:
@@ -120,6 +179,11 @@ def estimate(plan: TokenizePlan) -> dict[str, Any]:
     sampler = _Sampler(plan)
     whole = sampler.totals(inputs) if inputs else _Amounts()
     if inputs and not whole.documents:
+        if recipe.where:
+            raise LmshardError(
+                f'The samples hold no documents that pass --where "{recipe.where:.200}", so a run would keep few or '
+                "none. Check it, the files and --text-field."
+            )
         raise LmshardError("The samples hold no documents. Check the files and --text-field.")
 
     skipped_share, kept_share = _shares(whole, limits) if inputs else (0, 1)

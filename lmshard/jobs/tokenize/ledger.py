@@ -5,14 +5,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from lmshard.format.events import NOTES, RUNAWAY_TEMPLATE, Event, is_bad, notice_of
+from lmshard.format.events import NOTES, Event, is_bad, notice_of
 from lmshard.format.manifest import Accounting
-from lmshard.jobs.tokenize.advice import remedy_for_text
-from lmshard.jobs.tokenize.encode_unit import Fault, FileSummary, Limits, PartSummary, UnitSummary
+from lmshard.format.recipe import TokenizeRecipe
+from lmshard.jobs.tokenize.advice import remedy_for_append, remedy_for_text
+from lmshard.jobs.tokenize.encode_unit import FATAL_REASONS, Fault, FileSummary, Limits, PartSummary, UnitSummary
 from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, count_records
 from lmshard.runner.workspace import BadInput
 from lmshard.sources.batches import Reading
 from lmshard.sources.inputs import Input, Unit
+from lmshard.sources.where.lacking import Lacking, joined
+from lmshard.sources.where.rejections import MISFIT, count_reasons
 
 
 class EngineMismatch(Exception):
@@ -47,23 +50,30 @@ class _Kept(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, store: PartStore, inputs: Sequence[Input], reading: Reading, skip_bad: bool) -> None:
+    def __init__(
+        self, store: PartStore, inputs: Sequence[Input], reading: Reading, skip_bad: bool, base: TokenizeRecipe | None
+    ) -> None:
+        """`base` is the recipe of the dataset that an append adds to."""
+        self._base = base
         self._store = store
         self._inputs = inputs
         self._reading = reading
         self._skip_bad = skip_bad
         self.limits = Limits()  # what is left of them
+        self._for_validation = False
         self.full = False
         self.slices: list[Slice] = []
         self._counts: Counter[str] = Counter()
         self.examples: dict[str, str] = {}  # the first record with each reason that is warned of
+        self.warnings: list[str] = []
         self._written_records = self._documents = self._tokens = 0
         self._with_bad_records: list[tuple[str, _Numbering, _RowOfFile | None]] = []
         self._file = -1  # the one in hand
         self._so_far = FileSummary()  # of that file, over its units
 
-    def begin(self, limits: Limits) -> None:
+    def begin(self, limits: Limits, for_validation: bool) -> None:
         """A new run of inputs, with limits of its own."""
+        self._for_validation = for_validation
         self.limits = limits
         self.full = False
         self.slices = []
@@ -80,6 +90,8 @@ class Ledger:
         for number, file in enumerate(summary.files[:last_file], first_file):
             self._follow_file(number, file)
         if summary.fault and not self.full:
+            if summary.fault.lacking:
+                raise self._lacks_fields(summary.fault.lacking)
             where = self._place_of(summary.fault, summary.files[-1])
             raise BadInput(f"{self._inputs[self._file].name}{where}: {summary.fault.detail}.")
 
@@ -91,20 +103,34 @@ class Ledger:
             return f", line {rows + 1}"
         return f", after row {rows}" if rows else ""
 
-    def end_file(self) -> None:
-        """Call when the file in hand has been read to its end."""
+    def end_file(self, is_cut_short: bool = False) -> None:
+        """Call when the file in hand has been read to its end, or as far as the limits allow."""
         file = self._so_far
-        if file.without_field and not file.with_field:
+        if file.lacking and file.lacking.fields:
+            if not is_cut_short:
+                raise self._lacks_fields(file.lacking)
+            # The rest of the file may have the field, and how much of that was read depends on the units.
+            cause = file.lacking.cause("no record before the limit")
+            self.warnings.append(f"{self._inputs[self._file].name}: {cause}. {file.lacking.remedy()}.")
+        if file.without_field and not file.with_field and not file.rejected_with_field:
             wanted = " or ".join(map(repr, self._reading.text_fields))
             remedy = remedy_for_text(file.fields or [], file.format, file.without_field)
             if self._reading.columns:
                 wanted = f"that a {self._store.kind} record needs"
                 remedy = "Check --kind and the flags that name fields"
+            if self._base:
+                remedy = remedy_for_append(f"that the records are {self._base.kind}, and the names of their fields")
             raise BadInput(
                 f"{self._inputs[self._file].name}: no record, from line 1 on, has the field {wanted}. Its fields "
                 f"are: {', '.join(file.fields or ['none'])}. {remedy}."
             )
         self._so_far = FileSummary()
+
+    def _lacks_fields(self, lacking: Lacking) -> BadInput:
+        remedy = remedy_for_append("--where") if self._base else lacking.remedy()
+        if self._for_validation:
+            remedy = "--where applies to --val-input too. Add the field there, or use --val-tokens instead"
+        return BadInput(f"{self._inputs[self._file].name}: {lacking.cause()}. {remedy}.")
 
     def _follow_file(self, number: int, file: FileSummary) -> None:
         if number != self._file:
@@ -115,18 +141,16 @@ class Ledger:
         self._so_far.without_field += file.without_field
         self._so_far.format = file.format or self._so_far.format
         self._so_far.fields = self._so_far.fields or file.fields
+        self._so_far.lacking = joined(self._so_far.lacking, file.lacking)
+        self._so_far.rejected_with_field |= file.rejected_with_field
 
     def _take(self, part: PartSummary, numbering: _Numbering) -> _RowOfFile | None:
         """Count a part, or as much of it as the limits allow. If they end in it, say at which file and row."""
         kept = self._kept_of(part)
         if any(map(is_bad, kept.events)):
             self._with_bad_records.append((part.name, numbering, kept.end))
-            if RUNAWAY_TEMPLATE in kept.events:
-                name, where, event = next(bad for bad in self._bad_records() if bad[2].reason == RUNAWAY_TEMPLATE)
-                raise BadInput(f"{name}, {where}: {event.detail}.")
-            if not self._skip_bad:
-                name, where, event = next(self._bad_records())
-                raise BadInput(f"{name}, {where}: {event.detail}, or pass --on-error skip.")
+            if not self._skip_bad or any(reason in kept.events for reason in FATAL_REASONS):
+                raise self._first_stop()
         if unseen := {reason for reason in kept.events if notice_of(reason) and reason not in self.examples}:
             self._find_examples(part.name, numbering, kept.first, unseen)
         documents = kept.last - kept.first
@@ -140,6 +164,15 @@ class Ledger:
             self.slices.append(Slice(part.name, kept.tokens, documents, kept.first, kept.last, **bases))
         self.full = kept.end is not None
         return kept.end
+
+    def _first_stop(self) -> BadInput:
+        stops = (bad for bad in self._bad_records() if not self._skip_bad or bad[2].reason in FATAL_REASONS)
+        name, where, event = next(stops)
+        if event.reason not in FATAL_REASONS:
+            return BadInput(f"{name}, {where}: {event.detail}, or pass --on-error skip.")
+        if event.reason == MISFIT and self._base:
+            return BadInput(f"{name}, {where}: {event.detail}. {remedy_for_append('--where')}.")
+        return BadInput(f"{name}, {where}: {event.detail}.")
 
     def _kept_of(self, part: PartSummary) -> _Kept:
         """The part itself is read only if a limit may fall within it."""
@@ -174,14 +207,14 @@ class Ledger:
             end = _RowOfFile(file, row + 1)
         elif last < len(index):
             end = row_of(last)
-        events: Counter[str] = Counter()
+        events = []
         for file, event in part.events:
             is_past_end = end is not None and (file, event.row) >= end
             is_of_skipped_document = event.reason in NOTES and (file, event.row) < row_of(first)
             if not is_past_end and not is_of_skipped_document:
-                events[event.reason] += 1
+                events.append(event)
         passed_over = count_records(index[: first + 1]) - 1 if first else 0
-        return _Kept(first, last, tokens, events, count_records(index[first:last]), passed_over, end)
+        return _Kept(first, last, tokens, count_reasons(events), count_records(index[first:last]), passed_over, end)
 
     def _find_examples(self, name: str, numbering: _Numbering, first_kept: int, reasons: set[str]) -> None:
         part = Part(self._store, name)

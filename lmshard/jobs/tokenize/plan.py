@@ -6,9 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from msgspec.structs import replace
+
 from lmshard.encode.description import Description
 from lmshard.encode.kinds import KINDS, RecordKind, Templates
-from lmshard.encode.record import ChoiceFields, chat_fields_of, choice_fields_of, guess_kind, telling_columns
+from lmshard.encode.record import (
+    ChoiceFields,
+    chat_fields_of,
+    choice_fields_of,
+    fits_several_kinds,
+    guess_kind,
+    telling_columns,
+)
 from lmshard.encode.tokenizer import resolve_tokenizer
 from lmshard.errors import LmshardError
 from lmshard.format import layout
@@ -17,6 +26,7 @@ from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.request import Request
 from lmshard.jobs.tokenize.choose_inputs import choose_inputs, warn_of_held_out
 from lmshard.jobs.tokenize.encode_unit import Limits
+from lmshard.jobs.tokenize.first_look import check_where, first_kept_records
 from lmshard.jobs.tokenize.survey_questions import require_context_field, with_answers_decided
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions
@@ -81,7 +91,7 @@ class TokenizePlan:
 
     @cached_property
     def reading(self) -> Reading:
-        return reading_of(self.recipe)
+        return replace(reading_of(self.recipe), where=self.recipe.where)
 
     @cached_property
     def request(self) -> Request:
@@ -109,6 +119,7 @@ class TokenizePlan:
 
 
 def reading_of(recipe: TokenizeRecipe) -> Reading:
+    """Of every record. The plan adds --where, which concerns only the run's own inputs."""
     kind = KINDS[recipe.kind]
     columns = kind.columns(recipe)
     return Reading(
@@ -160,6 +171,8 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
         dedup=options.dedup,
     )
     recipe = kind.completed(recipe, options, tokenizer, templates)
+    if recipe.where:
+        check_where(inputs, replace(reading_of(recipe), where=recipe.where), observer)
     if kind.name == "choice":
         if recipe.context_field:
             require_context_field(recipe.context_field, inputs + val_inputs, reading_of(recipe))
@@ -179,19 +192,25 @@ def _named_kind(options: TokenizeOptions) -> KindName | None:
 
 
 def _guessed_kind(options: TokenizeOptions, inputs: list[Input], observer: Observer) -> KindName:
-    """What the first records look like."""
+    """What the first records look like; with --where, the first that it keeps."""
     choice_fields = ChoiceFields.named_by(options)
     reading = Reading(None, telling_columns(choice_fields), options.format, options.encoding, guessing=True)
     not_empty = (item for item in inputs if item.size != 0)
     records = []
+    is_schema = False
     for item in itertools.islice(not_empty, _FILES_TO_GUESS_BY):
         try:
-            if records := Records(item, Unit([item]), reading, peek=True).first_records():
+            source = Records(item, Unit([item]), reading, peek=True)
+            if records := source.first_records():
+                is_schema = source.format in ("parquet", "arrow")
                 break
         except Unreachable as error:
             raise LmshardError(f"{item.name}: {error}.") from None
         except BrokenFile:  # plain text, or a fault that the run will report with its line
             break
+    if options.where and records and (not is_schema or fits_several_kinds(records[0], choice_fields)):
+        kept_reading = replace(reading, where=options.where, other_columns=True)
+        records = first_kept_records(inputs[:_FILES_TO_GUESS_BY], kept_reading) or records
     kind = guess_kind(records, choice_fields)
     if kind == "text" and records:
         _warn_of_other_reading(records[0], choice_fields, observer)

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from lmshard.encode.choice.survey import AnswerSurvey
 from lmshard.encode.record import ChoiceFields
 from lmshard.errors import LmshardError
@@ -41,7 +43,8 @@ def require_same_answers(recipe: TokenizeRecipe, inputs: list[Input], reading: R
 def _survey(recipe: TokenizeRecipe, inputs: list[Input], reading: Reading) -> AnswerSurvey:
     survey = AnswerSurvey(ChoiceFields.named_by(recipe))
     is_limited = recipe.max_docs is not None or recipe.max_tokens is not None  # the input may then have no end
-    for count, (item, row, record) in enumerate(_records(inputs, reading), 1):
+    kept_records = _records(inputs, replace(reading, where=recipe.where))  # the others' answers are never read
+    for count, (item, row, record) in enumerate(kept_records, 1):
         survey.add(record, item.name, row)
         if count % _ENOUGH_RECORDS == 0 and (is_limited or not survey.verdict().warnings):
             break

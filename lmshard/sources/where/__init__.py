@@ -1,0 +1,1 @@
+"""Apply --where to records, with the same result in every format."""
