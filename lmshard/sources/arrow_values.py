@@ -6,8 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from lmshard.format.layout import Array
-
 _JSON = "arrow.json"
 
 
@@ -41,17 +39,6 @@ def column_at(table: Any, path: tuple[str, ...]) -> Any:
     for name in nested_names:
         column = column.flatten()[column.type.get_field_index(name)]
     return column
-
-
-def taken(data: Any, places: Array) -> Any:
-    """Some rows of an array or a record batch."""
-    if len(places) == len(data):
-        return data
-    try:
-        return data.take(places)
-    except pa.ArrowNotImplementedError:  # as for string views
-        join = pa.concat_batches if isinstance(data, pa.RecordBatch) else pa.concat_arrays
-        return join([data.slice(0, 0), *(data.slice(place, 1) for place in places.tolist())])
 
 
 def holds_json(kind: Any) -> bool:

@@ -15,17 +15,10 @@ from lmshard.errors import brief
 from lmshard.format.events import Event
 from lmshard.lookup import find_path
 from lmshard.sources import selection
-from lmshard.sources.arrow_values import (
-    column_at,
-    holds_json,
-    is_plain,
-    outline_of,
-    taken,
-    with_json_parsed,
-    without_nulls,
-)
+from lmshard.sources.arrow_values import column_at, holds_json, is_plain, outline_of, with_json_parsed, without_nulls
 from lmshard.sources.batches import BATCH_BYTES, STORED_NOT_UTF8, BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
+from lmshard.sources.where.arrow_buffers import taken
 from lmshard.sources.where.rejections import MISFIT, rejections
 from lmshard.sources.where.sieve import Sieve
 

@@ -1,5 +1,6 @@
 """Judge rows of parquet and Arrow where they lie. Python values are made only for tests that have no shortcut."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ import pyarrow.compute as pc
 from lmshard.format.layout import Array
 from lmshard.lookup import MISSING, match_name
 from lmshard.options.condition.tree import Among, Compare, Constant, Contains, Field, IsNone, Length, Scalar, Test
-from lmshard.sources.arrow_values import column_at, holds_json, taken, with_json_parsed, without_nulls
+from lmshard.sources.arrow_values import column_at, holds_json, with_json_parsed, without_nulls
+from lmshard.sources.where.arrow_buffers import number_array, taken, text_array, truths
 from lmshard.sources.where.moments import Moment, parse_moment
 from lmshard.sources.where.reach import open_value, reach
 from lmshard.sources.where.values import Cell, plain
@@ -57,9 +59,7 @@ class ArrowColumns:
     def shortcut(self, test: Test, places: Array) -> Array | None:
         """A test that has a shortcut cannot be a misfit, so it does no harm to make it on every row."""
         outcomes = self._outcomes(test)
-        if outcomes is None:
-            return None
-        return np.asarray(outcomes.fill_null(False).to_numpy(zero_copy_only=False)[places])
+        return None if outcomes is None else outcomes[places]
 
     def _found(self, field: str, places: Array) -> list[Any]:
         found = _to_python(taken(self._column(field), places))
@@ -74,37 +74,37 @@ class ArrowColumns:
         return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
 
     def _array(self, operand: Field | Length) -> Any:
-        """With nulls for NaN. None if only Python can tell the operand's values."""
+        """None if only Python can tell the operand's values."""
         field = operand.field if isinstance(operand, Length) else operand
         column = self._column(field.name)
         kind = column.type
         if self._addresses[field.name].rest or isinstance(kind, pa.BaseExtensionType) or pa.types.is_float16(kind):
             return None
         if isinstance(operand, Field):
-            return pc.if_else(pc.is_nan(column), None, column) if pa.types.is_floating(kind) else column
+            return column
         if _is_text(kind):
             return pc.utf8_length(column)
         return pc.list_value_length(column) if _is_list(kind) else None
 
-    def _outcomes(self, test: Test) -> Any:
-        """True, false or null for each row; or None if there is no shortcut."""
+    def _outcomes(self, test: Test) -> Array | None:
         if isinstance(test, Compare):
             return self._compared(test)
         operand = test.field if isinstance(test, Contains | IsNone) else test.operand
         if isinstance(operand, Constant) or (array := self._array(operand)) is None:
             return None
         if isinstance(test, IsNone):
-            found = array.is_null()
-        elif isinstance(test, Among):
+            return _present(array) if test.negated else ~_present(array)
+        if isinstance(test, Among):
             found = _among(array, test.choices)
         elif isinstance(test, Contains):
-            is_search = _is_text(array.type) and isinstance(test.item.value, str) and test.item.value
-            found = pc.match_substring(array, test.item.value) if is_search else None
+            found = _search(array, test.item.value)
         else:
-            return array if pa.types.is_boolean(array.type) else None
-        return pc.invert(found) if found is not None and test.negated else found
+            return truths(array) if pa.types.is_boolean(array.type) else None
+        if found is None:
+            return None
+        return _present(array) & (~found if test.negated else found)
 
-    def _compared(self, test: Compare) -> Any:
+    def _compared(self, test: Compare) -> Array | None:
         left, sign, right = test.left, test.sign, test.right
         if isinstance(left, Constant):
             left, sign, right = right, _MIRRORED[sign], left
@@ -116,30 +116,42 @@ class ArrowColumns:
             other = None if exact is None else exact[0]
         elif isinstance(right, Length) and pa.types.is_signed_integer(array.type):
             other = self._array(right)
-        return None if other is None else pc.call_function(_KERNELS[sign], [array, other])
+        if other is None:
+            return None
+        return _present(array) & truths(pc.call_function(_KERNELS[sign], [array, other]))
 
 
-def _among(array: Any, choices: tuple[Scalar, ...]) -> Any:
+def _present(array: Any) -> Array:
+    return ~truths(array.is_null(nan_is_null=True))
+
+
+def _among(array: Any, choices: tuple[Scalar, ...]) -> Array | None:
     exact = _exactly(choices, array.type)
     if exact is None or pa.types.is_floating(array.type):  # is_in tells -0.0 from 0.0
         return None
-    return pc.if_else(array.is_valid(), pc.is_in(array, exact), None)
+    return truths(pc.is_in(array, exact))
 
 
+def _search(array: Any, item: Scalar) -> Array | None:
+    if _is_text(array.type) and isinstance(item, str) and item:
+        return truths(pc.match_substring(array, item))
+    return None
+
+
+@functools.lru_cache(maxsize=256)
 def _exactly(constants: tuple[Scalar, ...], kind: Any) -> Any:
     """The constants as an array of a column's type, or None if comparing them so might give another outcome."""
+    texts = [each for each in constants if isinstance(each, str)]
     if _is_text(kind):
-        are_plain_texts = all(isinstance(each, str) and parse_moment(each) is None for each in constants)
-        return pa.array(constants, kind) if are_plain_texts else None
-    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        are_plain_texts = len(texts) == len(constants) and not any(map(parse_moment, texts))
+        return text_array(texts).cast(kind) if are_plain_texts else None
+    if texts or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return None
-    if any(isinstance(each, str) for each in constants):
-        return None
-    convert = int if pa.types.is_integer(kind) else float
     try:
-        array = pa.array([convert(each) for each in constants], kind)
-    except (pa.ArrowInvalid, OverflowError):
+        numbers = np.array(constants, np.int64 if pa.types.is_integer(kind) else np.float64)
+    except OverflowError:
         return None
+    array = number_array(numbers).cast(kind, safe=False)
     return array if _to_python(array) == list(constants) else None
 
 

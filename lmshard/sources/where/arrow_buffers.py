@@ -1,0 +1,45 @@
+"""Small arrays to and from Arrow, by their buffers.
+
+`pa.array`, `pa.scalar` and `to_numpy` import pandas if it is installed, which costs every worker a third of a second.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lmshard.format.layout import Array
+
+
+def number_array(numbers: Array) -> Any:
+    return pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, pa.py_buffer(numbers)])
+
+
+def text_array(texts: Sequence[str]) -> Any:
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.Array.from_buffers(
+        pa.string(), len(texts), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    )
+
+
+def truths(booleans: Any) -> Array:
+    """A null is false."""
+    validity, data = booleans.buffers()
+    packed = np.frombuffer(data, np.uint8)
+    bits = np.unpackbits(packed, count=booleans.offset + len(booleans), bitorder="little")
+    if validity is not None:
+        bits &= np.unpackbits(np.frombuffer(validity, np.uint8), count=len(bits), bitorder="little")
+    return bits[booleans.offset :].view(bool)
+
+
+def taken(data: Any, places: Array) -> Any:
+    """Some rows of an array or a record batch. `places` ascend."""
+    if len(places) == len(data):
+        return data
+    try:
+        return data.take(number_array(places))
+    except pa.ArrowNotImplementedError:  # as for string views
+        join = pa.concat_batches if isinstance(data, pa.RecordBatch) else pa.concat_arrays
+        return join([data.slice(0, 0), *(data.slice(place, 1) for place in places.tolist())])
