@@ -3,7 +3,7 @@
 import io
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,7 +18,7 @@ from lmshard.sources import selection
 from lmshard.sources.arrow_values import column_at, holds_json, is_plain, outline_of, with_json_parsed, without_nulls
 from lmshard.sources.batches import BATCH_BYTES, STORED_NOT_UTF8, BrokenFile, Reading, RecordBatch
 from lmshard.sources.inputs import Unit
-from lmshard.sources.where.arrow_buffers import taken
+from lmshard.sources.where.arrow_buffers import chosen_rows
 from lmshard.sources.where.rejections import MISFIT, rejections
 from lmshard.sources.where.sieve import Sieve
 
@@ -30,7 +30,7 @@ _MOST_ROWS = 16_384
 _DICTIONARY_BYTES_A_ROW = 16
 _DICTIONARY_ROWS = 256
 _REPEATED_BYTES = 512 << 20  # the most that a batch may take if every row repeats the whole dictionary
-_SIFTED_BATCHES = 8  # --where judges this many batches at once, so that the rows that it keeps still fill one
+_SIFTED_BYTES = 4 << 20  # --where judges this much at once, so that the few rows that it keeps still fill a batch
 _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_END_MARKER = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -97,23 +97,27 @@ class _Columns:
         self._json_columns = [field for field in schema if (field.name,) in self.paths and holds_json(field.type)]
         self._sieve = None
         self.all_paths = self.paths  # with those that only --where reads
-        self.batch_bytes = BATCH_BYTES
         if sieve:
             from lmshard.sources.where.arrow_sieve import ArrowSieve  # which loads pyarrow's kernels
 
             self._sieve = ArrowSieve(sieve, schema, selection.field_names(self._outline))
             self.all_paths = list(dict.fromkeys(self.paths + self._sieve.paths))
-            self.batch_bytes *= _SIFTED_BATCHES
 
     def lacking(self, count: int) -> Iterator[RecordBatch]:
         """Report the next `count` rows as having none of the wanted fields."""
         for first in range(0, count, _MOST_ROWS):
             yield self._batch(None, self._take_rows(min(_MOST_ROWS, count - first)))
 
-    def convert(self, table: Any) -> Iterator[RecordBatch]:
+    def convert(self, tables: Iterable[Any]) -> Iterator[RecordBatch]:
         if self._sieve is None:
-            yield self._batch(self._wanted(table), self._take_rows(len(table)))
-            return
+            for table in _in_slices(tables, 2 * BATCH_BYTES):
+                yield self._batch(self._wanted(table), self._take_rows(len(table)))
+        else:
+            for table in _gathered(_in_slices(tables, _SIFTED_BYTES)):
+                yield from self._sifted(table)
+
+    def _sifted(self, table: Any) -> Iterator[RecordBatch]:
+        assert self._sieve
         passed, misfit = self._sieve.verdict(table)
         wanted = self._wanted(table)
         # Cut where the kept rows fill a batch. Only they are copied, and only they become Python values.
@@ -121,10 +125,10 @@ class _Columns:
         edges = [0, *np.flatnonzero(passed)[rows_a_batch::rows_a_batch].tolist(), len(passed)]
         for start, stop in itertools.pairwise(edges):
             first_row = self._take_rows(stop - start).start
-            kept = np.flatnonzero(passed[start:stop])
-            data = None if wanted is None else taken(wanted.slice(start, stop - start), kept)
-            batch = self._batch(data, (first_row + kept).tolist())
-            batch.events += rejections(first_row + np.flatnonzero(~passed[start:stop]))
+            kept = passed[start:stop]
+            data = None if wanted is None else chosen_rows(wanted.slice(start, stop - start), kept)
+            batch = self._batch(data, (first_row + np.flatnonzero(kept)).tolist())
+            batch.events += rejections(first_row + np.flatnonzero(~kept))
             yield batch
         if misfit:
             rows = self._take_rows(len(table) - len(passed))
@@ -189,24 +193,26 @@ def _read_parquet(
         if not names:
             yield from columns.lacking(len(rows))
             continue
-        batch_rows = _batch_rows(groups[number], leaves, columns.batch_bytes)
-        tables = parquet.iter_batches(batch_rows, [number], names, use_threads=False)
-        expected = groups[number].num_rows
-        decoded = 0
-        for table in tables:
-            first = max(0, rows.start - decoded)
-            stop = min(len(table), rows.stop - decoded)
-            decoded += len(table)
-            if first < stop:
-                yield from _in_slices(table.slice(first, stop - first), columns)
-            if rows.stop <= decoded and rows.stop < expected:  # whoever owns the last rows reads on to the end
-                break
-        else:
-            if decoded != expected:
-                raise BrokenFile(
-                    f"the parquet file is damaged: row group {number} holds {decoded:,} rows, and its footer says "
-                    f"{expected:,}. Fetch it again"
-                )
+        tables = parquet.iter_batches(_batch_rows(groups[number], leaves), [number], names, use_threads=False)
+        yield from columns.convert(_within(rows, tables, number, groups[number].num_rows))
+
+
+def _within(rows: range, tables: Iterator[Any], number: int, expected: int) -> Iterator[Any]:
+    """These rows of the tables of one row group, which should hold `expected` in all."""
+    decoded = 0
+    for table in tables:
+        first = max(0, rows.start - decoded)
+        stop = min(len(table), rows.stop - decoded)
+        decoded += len(table)
+        if first < stop:
+            yield table.slice(first, stop - first)
+        if rows.stop <= decoded and rows.stop < expected:  # whoever owns the last rows reads on to the end
+            return
+    if decoded != expected:
+        raise BrokenFile(
+            f"the parquet file is damaged: row group {number} holds {decoded:,} rows, and its footer says "
+            f"{expected:,}. Fetch it again"
+        )
 
 
 def _require_rows(total: int, by_group: list[int]) -> None:
@@ -238,13 +244,13 @@ def _owned_rows(groups: list[Any], unit: Unit, file_size: int) -> Iterator[tuple
         rows_before += group.num_rows
 
 
-def _batch_rows(group: Any, leaves: list[int], batch_bytes: int) -> int:
+def _batch_rows(group: Any, leaves: list[int]) -> int:
     chunks = [group.column(leaf) for leaf in leaves]
     stored = sum(chunk.total_uncompressed_size for chunk in chunks)
     if stored < _DICTIONARY_BYTES_A_ROW * group.num_rows:
         rows = _DICTIONARY_ROWS
     else:
-        rows = min(_MOST_ROWS, batch_bytes * group.num_rows // stored)
+        rows = min(_MOST_ROWS, BATCH_BYTES * group.num_rows // stored)
     if dictionaries := sum(chunk.total_uncompressed_size for chunk in chunks if _is_mostly_dictionary(chunk)):
         rows = min(rows, _REPEATED_BYTES // dictionaries)
     return int(max(1, rows))
@@ -256,10 +262,32 @@ def _is_mostly_dictionary(chunk: Any) -> bool:
     return bool(2 * (chunk.data_page_offset - chunk.dictionary_page_offset) > chunk.total_compressed_size)
 
 
-def _in_slices(table: Any, columns: _Columns) -> Iterator[RecordBatch]:
-    step = max(1, min(_MOST_ROWS, 2 * columns.batch_bytes * len(table) // max(1, table.nbytes)))
-    for first in range(0, len(table), step):
-        yield from columns.convert(table.slice(first, step))
+def _in_slices(tables: Iterable[Any], most_bytes: int) -> Iterator[Any]:
+    for table in tables:
+        step = max(1, min(_MOST_ROWS, most_bytes * len(table) // max(1, table.nbytes)))
+        for first in range(0, len(table), step):
+            yield table.slice(first, step)
+
+
+def _gathered(tables: Iterator[Any]) -> Iterator[Any]:
+    """Small tables as the chunks of larger ones, without copying."""
+    chunks = []
+    size = rows = 0
+    try:
+        for table in tables:
+            chunks.append(table)
+            size += table.nbytes
+            rows += len(table)
+            if size >= _SIFTED_BYTES or rows >= _MOST_ROWS:
+                yield pa.Table.from_batches(chunks)
+                chunks = []
+                size = rows = 0
+    except Exception:
+        if chunks:
+            yield pa.Table.from_batches(chunks)  # a run with --max-docs may end before the fault
+        raise
+    if chunks:
+        yield pa.Table.from_batches(chunks)
 
 
 def _open_arrow(source: Any) -> Any:
@@ -290,7 +318,7 @@ def _read_arrow(
         else:
             share = 1 / reader.num_record_batches
         columns.row_share = share / max(1, len(table))
-        yield from _in_slices(table, columns)
+        yield from columns.convert([table])
     if is_stream:
         _require_end_marker(source, size)
 

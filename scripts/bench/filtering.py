@@ -17,7 +17,9 @@ def measure(bench: Bench) -> Results:
     source = _scored(bench)
     everything = bench.tokenize(source, bench.gpt2)
     for condition in CONDITIONS:
-        whole, part = bench.medians(everything, [*everything, "--where", condition])
+        start, whole, part = bench.medians(
+            [*everything, "--max-docs", 9], everything, [*everything, "--where", condition]
+        )
         accounting = json.loads((bench.out / "manifest.json").read_text())["accounting"]
         yield {
             "where": condition,
@@ -25,6 +27,8 @@ def measure(bench: Bench) -> Results:
             "seconds": part,
             "keeping all": whole,
             "ratio": part / whole,
+            "seconds to start": start,  # which both pay, and which a larger corpus would hide
+            "ratio after the start": (part - start) / (whole - start),
         }
 
 

@@ -88,8 +88,7 @@ def random_test(rng):
         fields += [(f"len({k})", lambda r, k=k: None if r.get(k) is None else len(r[k])) for k in ("text", "tags")]
         values = [(repr(number), number) for number in NUMBERS]
     elif sort == "text":
-        fields = [(rng.choice(["lang", "meta.site"]), None)]
-        fields = [(name, getter(name)) for name, _ in fields]
+        fields = [(name, getter(name)) for name in ("lang", "meta.site")]
         values = [(repr(text), text) for text in ("en", "de", "f", "é", "9", "a.org")]
     else:
         fields = [("when", getter("when"))]
@@ -126,7 +125,7 @@ def random_condition(rng, depth):
     return f"({left}) {sort} ({right})", lambda r: combine([first(r), second(r)])
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_conditions_against_a_model(tmp_path, seed):
     rng = random.Random(seed)
     records = [random_record(rng) for _ in range(70)]

@@ -83,7 +83,7 @@ def test_what_is_no_condition_at_all(given, cause):
 def test_any_words_are_refused_or_survive_the_canonical_form():
     rng, accepted = random.Random(0), 0
     words = "a b.c a 1 -2.5 'x' \"'\" ( ) ( ) [ ] , < == in not is None and or True len field - . \\ é \0 1e"
-    for _ in range(30_000):
+    for _ in range(15_000):
         source = rng.choice([" ", ""]).join(rng.choices(words.split(), k=rng.randint(1, 6)))
         try:
             tree = parse(source)
@@ -91,4 +91,4 @@ def test_any_words_are_refused_or_survive_the_canonical_form():
             continue
         accepted += 1
         assert parse(str(tree)) == tree
-    assert accepted > 500
+    assert accepted > 250

@@ -25,7 +25,8 @@ def text_array(texts: Sequence[str]) -> Any:
 
 
 def truths(booleans: Any) -> Array:
-    """A null is false."""
+    """Of a chunked array. A null is false."""
+    booleans = booleans.combine_chunks()
     validity, data = booleans.buffers()
     packed = np.frombuffer(data, np.uint8)
     bits = np.unpackbits(packed, count=booleans.offset + len(booleans), bitorder="little")
@@ -34,12 +35,17 @@ def truths(booleans: Any) -> Array:
     return bits[booleans.offset :].view(bool)
 
 
-def taken(data: Any, places: Array) -> Any:
-    """Some rows of an array or a record batch. `places` ascend."""
-    if len(places) == len(data):
+def chosen_rows(data: Any, chosen: Array) -> Any:
+    """The rows of a chunked array or a table for which `chosen` is true."""
+    if chosen.all():
         return data
+    bits = pa.py_buffer(np.packbits(chosen, bitorder="little"))
     try:
-        return data.take(number_array(places))
+        return data.filter(pa.Array.from_buffers(pa.bool_(), len(chosen), [None, bits]))
     except pa.ArrowNotImplementedError:  # as for string views
-        join = pa.concat_batches if isinstance(data, pa.RecordBatch) else pa.concat_arrays
-        return join([data.slice(0, 0), *(data.slice(place, 1) for place in places.tolist())])
+        rows = [data.slice(place, 1) for place in np.flatnonzero(chosen).tolist()]
+        if not rows:
+            return data.slice(0, 0)
+        if isinstance(data, pa.Table):
+            return pa.concat_tables(rows)
+        return pa.chunked_array([chunk for row in rows for chunk in row.chunks])

@@ -11,7 +11,7 @@ from lmshard.format.layout import Array
 from lmshard.lookup import MISSING, match_name
 from lmshard.options.condition.tree import Among, Compare, Constant, Contains, Field, IsNone, Length, Scalar, Test
 from lmshard.sources.arrow_values import column_at, holds_json, with_json_parsed, without_nulls
-from lmshard.sources.where.arrow_buffers import number_array, taken, text_array, truths
+from lmshard.sources.where.arrow_buffers import chosen_rows, number_array, text_array, truths
 from lmshard.sources.where.moments import Moment, parse_moment
 from lmshard.sources.where.reach import open_value, reach
 from lmshard.sources.where.values import Cell, plain
@@ -62,7 +62,9 @@ class ArrowColumns:
         return None if outcomes is None else outcomes[places]
 
     def _found(self, field: str, places: Array) -> list[Any]:
-        found = _to_python(taken(self._column(field), places))
+        chosen = np.zeros(len(self._table), bool)
+        chosen[places] = True
+        found = _to_python(chosen_rows(self._column(field), chosen))
         if rest := self._addresses[field].rest:
             return [reach(value, rest, open_value) for value in found]
         return found
@@ -70,7 +72,7 @@ class ArrowColumns:
     def _column(self, field: str) -> Any:
         column = column_at(self._table, self._addresses[field].path)
         if pa.types.is_dictionary(column.type):
-            column = column.dictionary_decode()
+            return column.cast(column.type.value_type)
         return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
 
     def _array(self, operand: Field | Length) -> Any:
