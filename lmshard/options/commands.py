@@ -6,7 +6,7 @@ from typing import Literal
 from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName
 from lmshard.options.declare import OptionError, Options, option
-from lmshard.options.values import Condition, Count, OneOf, Separator, Share, Switch, Text, TextEncoding, Texts, Whole
+from lmshard.options.values import Count, Expression, OneOf, Separator, Share, Switch, Text, TextEncoding, Texts, Whole
 from lmshard.storage import Location, locate
 
 ExecutorName = Literal["local", "slurm", "ray"]
@@ -154,7 +154,7 @@ class TokenizeOptions(ShardingOptions):
     )
     subject_field: str = option(Text(), "subject")
     where: str | None = option(
-        Condition(), None, "Keep the records for which it is true: \"score >= 3 and lang == 'en'\"."
+        Expression(), None, "Keep the records for which it is true: \"score >= 3 and lang == 'en'\"."
     )
     dedup: bool = option(Switch(), False, "Keep only the first of each set of equal documents.")
     val_tokens: int | None = option(Count(0), None, "Of shard 0; 0 for none.", otherwise="1%, one shard at most")

@@ -49,7 +49,7 @@ class Text(Value):
         return text
 
 
-class Condition(Value):
+class Expression(Value):
     placeholder = "EXPR"
 
     def check(self, given: Any) -> str:

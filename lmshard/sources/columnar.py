@@ -58,9 +58,9 @@ def read_outline(file: io.IOBase, form: str, sieve: Sieve | None) -> dict[str, A
         schema = pq.read_schema(file) if form == "parquet" else _open_arrow(file).schema
         outline = outline_of(schema)
         if sieve and outline:
-            from lmshard.sources.where.arrow_sieve import addresses_in  # which loads pyarrow's kernels
+            from lmshard.sources.where.arrow_sieve import locate_fields  # which loads pyarrow's kernels
 
-            addresses_in(schema, sieve.fields, selection.field_names(outline))
+            locate_fields(schema, sieve.fields, selection.field_names(outline))
         return outline
 
 

@@ -21,38 +21,38 @@ _MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
-class Address(NamedTuple):
+class FieldPath(NamedTuple):
     """Where a field lies in a schema."""
 
     path: tuple[str, ...]  # a column, and the members of structs below it
     rest: str = ""  # what lies within a map or JSON there, of which the schema says nothing
 
 
-def address_of(members: Any, field: str) -> Address | None:
+def locate_field(members: Any, field: str) -> FieldPath | None:
     """`members` is a schema or a struct."""
     types = {member.name: member.type for member in members}
     if (name := match_name(types, field)) is not None:
-        return Address((name,))
+        return FieldPath((name,))
     head, dot, rest = field.partition(".")
     if not dot or (name := match_name(types, head)) is None:
         return None
     if pa.types.is_struct(types[name]):
-        inner = address_of(types[name], rest)
-        return Address((name, *inner.path), inner.rest) if inner else None
+        inner = locate_field(types[name], rest)
+        return FieldPath((name, *inner.path), inner.rest) if inner else None
     is_open = pa.types.is_map(types[name]) or (holds_json(types[name]) and not pa.types.is_nested(types[name]))
-    return Address((name,), rest) if is_open else None
+    return FieldPath((name,), rest) if is_open else None
 
 
 class ArrowColumns:
-    def __init__(self, table: Any, addresses: dict[str, Address]) -> None:
+    def __init__(self, table: Any, located: dict[str, FieldPath]) -> None:
         self._table = table
-        self._addresses = addresses
+        self._located = located
 
     def values(self, field: str, places: Array) -> list[Any]:
         return [None if value is MISSING else value for value in self._found(field, places)]
 
     def has(self, field: str) -> bool:
-        if not self._addresses[field].rest:
+        if not self._located[field].rest:
             return True
         return any(value is not MISSING for value in self._found(field, np.arange(len(self._table))))
 
@@ -65,12 +65,12 @@ class ArrowColumns:
         chosen = np.zeros(len(self._table), bool)
         chosen[places] = True
         found = _to_python(chosen_rows(self._column(field), chosen))
-        if rest := self._addresses[field].rest:
+        if rest := self._located[field].rest:
             return [reach(value, rest, open_value) for value in found]
         return found
 
     def _column(self, field: str) -> Any:
-        column = column_at(self._table, self._addresses[field].path)
+        column = column_at(self._table, self._located[field].path)
         if pa.types.is_dictionary(column.type):
             return column.cast(column.type.value_type)
         return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
@@ -80,7 +80,7 @@ class ArrowColumns:
         field = operand.field if isinstance(operand, Length) else operand
         column = self._column(field.name)
         kind = column.type
-        if self._addresses[field.name].rest or isinstance(kind, pa.BaseExtensionType) or pa.types.is_float16(kind):
+        if self._located[field.name].rest or isinstance(kind, pa.BaseExtensionType) or pa.types.is_float16(kind):
             return None
         if isinstance(operand, Field):
             return column

@@ -29,7 +29,7 @@ from lmshard.sources.where.values import Misfit
 _SHOWN_CHARACTERS = 80  # of a test
 
 
-class Columns(Protocol):
+class FieldValues(Protocol):
     """A batch of records, field by field. `places` count from 0 within the batch, and ascend."""
 
     def values(self, field: str, places: Array) -> list[Any]:
@@ -44,14 +44,14 @@ class Verdict(NamedTuple):
     misfit: str | None  # why the record after those cannot be judged
 
 
-def judge(condition: Condition, columns: Columns, count: int) -> Verdict:
+def judge(condition: Condition, columns: FieldValues, count: int) -> Verdict:
     judging = _Judging(columns, count)
     passed = judging.outcomes(condition, np.arange(count))
     return Verdict(passed[: judging.misfit_place], judging.misfit)
 
 
 class _Judging:
-    def __init__(self, columns: Columns, count: int) -> None:
+    def __init__(self, columns: FieldValues, count: int) -> None:
         self._columns = columns
         self.misfit_place = count
         self.misfit: str | None = None

@@ -6,7 +6,7 @@ from lmshard.sources.arrow_values import outline_of
 from lmshard.sources.batches import RecordBatch
 from lmshard.sources.selection import field_names
 from lmshard.sources.where.arrow_columns import as_written
-from lmshard.sources.where.arrow_sieve import addresses_in
+from lmshard.sources.where.arrow_sieve import locate_fields
 from lmshard.sources.where.sieve import Sieve
 from lmshard.sources.where.values import plain
 
@@ -17,8 +17,8 @@ class StreamSieve:
         self._sieve = sieve
         self._types: dict[str, Any] = {}
         if schema is not None:
-            addresses = addresses_in(schema, sieve.fields, field_names(outline_of(schema)))
-            self._types = {address.path[0]: schema.field(address.path[0]).type for address in addresses.values()}
+            located = locate_fields(schema, sieve.fields, field_names(outline_of(schema)))
+            self._types = {field_path.path[0]: schema.field(field_path.path[0]).type for field_path in located.values()}
         self._added = [name for name in self._types if name not in wanted] if wanted else []
         self.columns = wanted + self._added
 
