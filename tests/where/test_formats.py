@@ -196,6 +196,12 @@ def test_cells(tmp_path):
     assert read(path, "n > 7") == ([2], {"filtered": 3, "where_misfit": 1})
 
 
+@pytest.mark.parametrize("form", ["a.jsonl", "a.csv", "a.parquet"])
+def test_dates_that_would_sort_wrongly_as_text(tmp_path, form):
+    path = save(tmp_path / form, [{"text": "a", "day": day} for day in ("2025", "2023-12", "", "31/01/2020")])
+    assert read(path, "day >= '2024-01-01'") == ([1], {"filtered": 2, "where_misfit": 1})
+
+
 def test_plain_text_and_wet(tmp_path):
     pages = [b"long enough", b"\xff", b"no", "ééé".encode()]
     header = (

@@ -24,6 +24,7 @@ from lmshard.options.condition.tree import (
     operands_of,
 )
 from lmshard.sources.where import values
+from lmshard.sources.where.moments import parse_moment
 from lmshard.sources.where.values import Misfit
 
 _SHOWN_CHARACTERS = 80  # of a test
@@ -103,10 +104,16 @@ class _Judging:
 _choices = functools.lru_cache(maxsize=64)(values.Choices)  # a long list is not gone through for every batch
 
 
+def _is_date(operand: Operand) -> bool:
+    return isinstance(operand, Constant) and isinstance(operand.value, str) and parse_moment(operand.value) is not None
+
+
 def _meaning(test: Test) -> Callable[..., bool]:
     """A function of the values of the test's operands."""
     if isinstance(test, Compare):
-        return lambda left, right: values.compare(left, test.sign, right)
+        has_date = any(map(_is_date, operands_of(test)))
+        compare = values.order_dates if has_date and test.sign not in ("==", "!=") else values.compare
+        return lambda left, right: compare(left, test.sign, right)
     if isinstance(test, Among):
         return functools.partial(_choices(test.choices).test, negated=test.negated)
     if isinstance(test, Contains):
