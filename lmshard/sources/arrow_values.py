@@ -21,6 +21,26 @@ def is_plain(kind: Any) -> bool:
     return bool(is_text or pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
+def outline_of(schema: Any) -> dict[str, Any]:
+    """A record shaped like the schema."""
+
+    def empty(kind: Any) -> Any:
+        if pa.types.is_struct(kind):
+            return outline_of(kind)
+        return [] if pa.types.is_nested(kind) else ""
+
+    return {field.name: empty(field.type) for field in schema}
+
+
+def column_at(table: Any, path: tuple[str, ...]) -> Any:
+    """A column, or a member of a struct in it."""
+    top_name, *nested_names = path
+    column = table.column(top_name)
+    for name in nested_names:
+        column = column.flatten()[column.type.get_field_index(name)]
+    return column
+
+
 def holds_json(kind: Any) -> bool:
     return _is_json(kind) or any(map(holds_json, _children(kind)))
 
