@@ -168,6 +168,8 @@ def prediction(result: Result) -> list[str]:
     if result["bad_records_in_sample"]:
         bad = counted(result["bad_records_in_sample"], "bad record")
         rows.append(("warning", f"the sample has {bad}, at which a run stops without --on-error skip"))
+    if result["dedup"]:
+        rows.append(("dedup", "a sample cannot foresee the copies, so these figures include them"))
     subject = " of the new files" if result["append"] else ""
     return _table(f"Predicted from a sample{subject}. Nothing was written.", rows)
 

@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 import lmshard
-from lmshard.jobs.tokenize.held import HeldInputs
-from lmshard.jobs.tokenize.same_records import Verdict
+from lmshard.jobs.tokenize.append.held import HeldInputs
+from lmshard.jobs.tokenize.append.same_records import Verdict
 from lmshard.sources.identity import entry_of, query_digest
 from lmshard.sources.inputs import Input
 from tests.jobs.test_append import refusal

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import lmshard
-from lmshard.jobs.tokenize import held_files, same_records, stored_rows
+from lmshard.jobs.tokenize.append import held_files, same_records, stored_rows
 from lmshard.jobs.tokenize.reencode import Reencoder
 from tests import vocabularies
 from tests.jobs.test_append import refusal

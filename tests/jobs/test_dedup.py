@@ -1,5 +1,6 @@
 """--dedup against a dict, and the estimate of copies without it."""
 
+import gzip
 import random
 
 import numpy as np
@@ -10,7 +11,7 @@ from lmshard.jobs.tokenize import copies, copy_share
 from lmshard.jobs.tokenize.dedup import keys, rounds
 from lmshard.runner import task
 from tests import vocabularies
-from tests.support import decoded, files, ids, rows, run, run_json, write_jsonl
+from tests.support import decoded, files, ids, rows, run, run_json, write, write_jsonl
 
 SMALL = {"unit_bytes": 1500, "part_documents": 20, "group_documents": 30, "run_tokens": 3000}
 
@@ -76,6 +77,19 @@ def test_a_moved_file_that_has_grown_gives_its_new_records(tokenize, texts, tmp_
     data = tokenize(write_jsonl(tmp_path / "old/a.jsonl", texts[:30]), "--dedup", "--val-tokens", 0)
     (tmp_path / "old/a.jsonl").unlink()
     assert decoded(tokenize(write_jsonl(tmp_path / "new/a.jsonl", texts[:40]), "--append", out=data.path)) == texts[:40]
+
+
+def test_with_where_and_a_file_that_was_compressed(tokenize, texts, tmp_path):
+    records = [{"text": texts[n % 20], "score": n % 3} for n in range(62)]
+    source = write_jsonl(tmp_path / "in/a.jsonl", records)
+    data = tokenize(source.parent, "--dedup", "--where", "score == 0", "--val-tokens", 0)
+    assert rows(data) == list(range(1, 60, 3))
+    assert data.manifest["accounting"]["skipped"] == {"duplicate": 1, "filtered": 41}
+    plain = tokenize(source.parent, "--where", "score == 0")
+    write(tmp_path / "in/a.jsonl.gz", gzip.compress(source.read_bytes()))
+    source.unlink()
+    for before in (data, plain):
+        assert tokenize(source.parent, "--append", out=before.path).manifest == before.manifest
 
 
 def test_turns_masks_and_notes(tokenize, tmp_path):

@@ -218,4 +218,5 @@ def estimate(plan: TokenizePlan) -> dict[str, Any]:
         "seconds": round(sampler.loading_seconds + seconds / workers, 1),
         "bad_records_in_sample": sampler.bad_records,
         "append": plan.base is not None,
+        "dedup": recipe.dedup,
     }

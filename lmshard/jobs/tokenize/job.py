@@ -21,7 +21,7 @@ from lmshard.format.totals import add_accounting
 from lmshard.jobs.appending import open_base
 from lmshard.jobs.commit import commit, commit_append
 from lmshard.jobs.run import Outcome, run_plan
-from lmshard.jobs.tokenize.append_plan import plan_append
+from lmshard.jobs.tokenize.append.plan import plan_append
 from lmshard.jobs.tokenize.assemble import assemble
 from lmshard.jobs.tokenize.copy_share import share_to_store
 from lmshard.jobs.tokenize.digests import digest_validation

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 import numpy as np
+from msgspec.structs import replace
 
 from lmshard.encode.documents import Encoded, Encoder
 from lmshard.encode.engine import AuditedEngine
@@ -34,7 +35,8 @@ class Reencoder:
         return new_encoder((self._root / layout.TOKENIZER).read().decode(), settings, fast=False)
 
     def batches(self, item: Input) -> Iterator[RecordBatch]:
-        return iter(Records(item, Unit([item]), reading_of(self._recipe), replay=True))
+        reading = replace(reading_of(self._recipe), where=self._recipe.where)
+        return iter(Records(item, Unit([item]), reading, replay=True))
 
     def encode(self, row: int, value: object) -> Encoded:
         return self._encoder.encode([row], [value], AuditedEngine(self._encoder.engine))

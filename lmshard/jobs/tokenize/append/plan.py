@@ -15,13 +15,13 @@ from lmshard.format.added_tokens import DIFFERENT_RULES, matching_rules
 from lmshard.format.manifest import Manifest, val_input_places
 from lmshard.format.recipe import TokenizeRecipe, means_the_same
 from lmshard.jobs.appending import Conflict, refuse_conflicts, stored_recipe
-from lmshard.jobs.tokenize.changed import REBUILD
+from lmshard.jobs.tokenize.append.changed import REBUILD
+from lmshard.jobs.tokenize.append.held import HeldInputs
+from lmshard.jobs.tokenize.append.named_fields import field_conflicts, named_defaults
+from lmshard.jobs.tokenize.append.same_records import RecordCheck
 from lmshard.jobs.tokenize.choose_inputs import find_inputs, warn_of_doubts, warn_of_held_out
 from lmshard.jobs.tokenize.encode_unit import Limits
-from lmshard.jobs.tokenize.held import HeldInputs
-from lmshard.jobs.tokenize.named_fields import field_conflicts, named_defaults
 from lmshard.jobs.tokenize.plan import Base, TokenizePlan, reading_of
-from lmshard.jobs.tokenize.same_records import RecordCheck
 from lmshard.jobs.tokenize.survey_questions import require_context_field, require_same_answers
 from lmshard.observer import Observer
 from lmshard.options.commands import TokenizeOptions

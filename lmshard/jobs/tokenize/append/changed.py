@@ -13,7 +13,7 @@ from lmshard.sources.inputs import Input
 
 # Never --overwrite: the command may name only the new files, and the old ones may be gone.
 REBUILD = "tokenize all the dataset's inputs, old and new, into another -o"
-_RESTORE_TIMES = "lmshard.jobs.tokenize.restore_times"
+_RESTORE_TIMES = "lmshard.jobs.tokenize.append.restore_times"
 
 
 class Change(NamedTuple):

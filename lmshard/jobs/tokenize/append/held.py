@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from lmshard.display.phrases import counted
 from lmshard.format.manifest import InputEntry
-from lmshard.jobs.tokenize.changed import Change, refusal_of
-from lmshard.jobs.tokenize.held_files import HeldFiles
-from lmshard.jobs.tokenize.same_records import Verdict
+from lmshard.jobs.tokenize.append.changed import Change, refusal_of
+from lmshard.jobs.tokenize.append.held_files import HeldFiles
+from lmshard.jobs.tokenize.append.same_records import Verdict
 from lmshard.sources import identity
 from lmshard.sources.inputs import Input
 from lmshard.sources.names import is_url

@@ -9,8 +9,8 @@ from lmshard.encode.documents import Encoded
 from lmshard.errors import LmshardError
 from lmshard.format.manifest import InputEntry
 from lmshard.format.recipe import TokenizeRecipe
+from lmshard.jobs.tokenize.append.stored_rows import Sample, StoredRows
 from lmshard.jobs.tokenize.reencode import Reencoder, document_spans, is_too_long
-from lmshard.jobs.tokenize.stored_rows import Sample, StoredRows
 from lmshard.read.dataset import Dataset, Document
 from lmshard.sources import decoding
 from lmshard.sources.batches import BrokenFile, Unreachable
