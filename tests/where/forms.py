@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmshard.sources.batches import Reading
-from lmshard.sources.find import find_again
 from lmshard.sources.inputs import Unit
+from lmshard.sources.one_file import find_again
 from lmshard.sources.records import Records
 from lmshard.sources.where.rejections import count_reasons
 from tests.support import write
