@@ -10,7 +10,7 @@ import pytest
 
 import lmshard
 from lmshard.jobs.tokenize.append.held import HeldInputs
-from lmshard.jobs.tokenize.append.same_records import Verdict
+from lmshard.jobs.tokenize.append.same_records import Likeness
 from lmshard.sources.identity import entry_of, query_digest
 from lmshard.sources.inputs import Input
 from tests.jobs.test_append import refusal
@@ -163,7 +163,7 @@ def places(held, now):
     """Where the dataset has no document to compare with."""
     warnings = []
     entries = [entry_of(item) for item in held]
-    inputs = HeldInputs("out", entries, lambda _, alike: dict.fromkeys(alike, Verdict.UNKNOWN), warnings.append)
+    inputs = HeldInputs("out", entries, lambda _, alike: dict.fromkeys(alike, Likeness.UNKNOWN), warnings.append)
     return inputs.places(now), " ".join(warnings)
 
 

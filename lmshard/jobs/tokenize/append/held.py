@@ -15,7 +15,7 @@ from lmshard.display.phrases import counted
 from lmshard.format.manifest import InputEntry
 from lmshard.jobs.tokenize.append.changed import Change, refusal_of
 from lmshard.jobs.tokenize.append.held_files import HeldFiles
-from lmshard.jobs.tokenize.append.same_records import Verdict
+from lmshard.jobs.tokenize.append.same_records import Likeness
 from lmshard.sources import identity
 from lmshard.sources.inputs import Input
 from lmshard.sources.names import is_url
@@ -24,7 +24,7 @@ from lmshard.sources.twins import find_twins
 _HUB_REVISION = re.compile(r"@(refs/(convert|pr)/)?[^/#]+")
 _FILE_COUNT = re.compile(r"-of-\d+")  # in a hub file's name, which changes when its split grows
 
-Compare = Callable[[Input, list[int]], dict[int, Verdict]]  # an input with the held files at these places
+Compare = Callable[[Input, list[int]], dict[int, Likeness]]  # an input with the held files at these places
 
 
 class _Match(NamedTuple):
@@ -88,18 +88,18 @@ class HeldInputs:
         alike = self._files.resembling(item, named)
         if not alike:
             return None
-        verdicts = self._compare(item, alike)
-        match = self._match_by_records(item, verdicts) or self._guess(item, verdicts, named)
+        likenesses = self._compare(item, alike)
+        match = self._match_by_records(item, likenesses) or self._guess(item, likenesses, named)
         if not match:
-            self._note_new(item, verdicts)
+            self._note_new(item, likenesses)
         return match
 
-    def _match_by_records(self, item: Input, verdicts: dict[int, Verdict]) -> _Match | None:
-        for place, verdict in verdicts.items():
-            if verdict is Verdict.SAME and not self._has_other_bytes(item, place):
+    def _match_by_records(self, item: Input, likenesses: dict[int, Likeness]) -> _Match | None:
+        for place, likeness in likenesses.items():
+            if likeness is Likeness.SAME and not self._has_other_bytes(item, place):
                 return _Match(place, "records, to judge by a sample")
-        for place, verdict in verdicts.items():
-            if verdict in (Verdict.SAME, Verdict.CHANGED):
+        for place, likeness in likenesses.items():
+            if likeness in (Likeness.SAME, Likeness.CHANGED):
                 return self._changed(item, place, by_records=True)
         return None
 
@@ -107,10 +107,10 @@ class HeldInputs:
         """Whether the two were compared whole, which counts for more than a sample."""
         return not is_url(item.name) and self._files.is_in_place(place) and self._entries[place]["size"] == item.size
 
-    def _guess(self, item: Input, verdicts: dict[int, Verdict], named: set[int]) -> _Match | None:
-        for place, verdict in verdicts.items():
+    def _guess(self, item: Input, likenesses: dict[int, Likeness], named: set[int]) -> _Match | None:
+        for place, likeness in likenesses.items():
             entry = self._entries[place]
-            if verdict is not Verdict.UNKNOWN or entry["size"] != item.size:
+            if likeness is not Likeness.UNKNOWN or entry["size"] != item.size:
                 continue
             if place in named or self._has_other_bytes(item, place):
                 continue
@@ -124,10 +124,10 @@ class HeldInputs:
     def _changed(self, item: Input, place: int, by_records: bool = False) -> _Match:
         return _Match(place, change=Change(item, self._entries[place], by_records))
 
-    def _note_new(self, item: Input, verdicts: dict[int, Verdict]) -> None:
-        different = {place for place, verdict in verdicts.items() if verdict is Verdict.DIFFERENT}
+    def _note_new(self, item: Input, likenesses: dict[int, Likeness]) -> None:
+        different = {place for place, likeness in likenesses.items() if likeness is Likeness.DIFFERENT}
         self._differs_from[item.name] = {self._entries[place]["name"] for place in different}
-        unsettled = [place for place in verdicts if place not in different]
+        unsettled = [place for place in likenesses if place not in different]
         if not unsettled and (other := self._files.another_of_size(item.size, different)) is not None:
             unsettled = [other]
         if unsettled:

@@ -9,7 +9,7 @@ from lmshard.encode.documents import Encoded
 from lmshard.errors import LmshardError
 from lmshard.format.manifest import InputEntry
 from lmshard.format.recipe import TokenizeRecipe
-from lmshard.jobs.tokenize.append.stored_rows import Sample, StoredRows
+from lmshard.jobs.tokenize.append.stored_rows import StoredRows, StoredSample
 from lmshard.jobs.tokenize.reencode import Reencoder, document_spans, is_too_long
 from lmshard.read.dataset import Dataset, Document
 from lmshard.sources import decoding
@@ -26,7 +26,7 @@ _END_TOKENS = 8  # of a text, which may be cut otherwise once more text follows
 EncodedRows = dict[int, Encoded | None]
 
 
-class Verdict(Enum):
+class Likeness(Enum):
     SAME = auto()
     CHANGED = auto()  # it begins as the held file did, and has more, fewer or other records
     DIFFERENT = auto()
@@ -41,64 +41,64 @@ class RecordCheck:
         self._stored = StoredRows(dataset, recipe)
         self._reencoder = Reencoder(dataset, recipe)
 
-    def compare(self, item: Input, places: list[int]) -> dict[int, Verdict]:
+    def compare(self, item: Input, places: list[int]) -> dict[int, Likeness]:
         """With the held files at these places in the manifest, until one is the same."""
-        verdicts = {}
+        likenesses = {}
         try:
-            for place, verdict in self._verdicts(item, places):
-                if verdict is Verdict.CHANGED and self._dedup:  # which leaves out the records that OUT has
-                    verdict = Verdict.DIFFERENT
-                verdicts[place] = verdict
-                if verdict is Verdict.SAME:
+            for place, likeness in self._likenesses(item, places):
+                if likeness is Likeness.CHANGED and self._dedup:  # which leaves out the records that OUT has
+                    likeness = Likeness.DIFFERENT
+                likenesses[place] = likeness
+                if likeness is Likeness.SAME:
                     break
         except Unreachable as error:
             raise LmshardError(f"{item.name}: {error}.") from None
         except BrokenFile:  # it cannot be added, and the run says why, with the line
-            return dict.fromkeys(places, Verdict.DIFFERENT)
-        return verdicts
+            return dict.fromkeys(places, Likeness.DIFFERENT)
+        return likenesses
 
-    def _verdicts(self, item: Input, places: list[int]) -> Iterator[tuple[int, Verdict]]:
+    def _likenesses(self, item: Input, places: list[int]) -> Iterator[tuple[int, Likeness]]:
         """One reading of the input's start serves for all, and mostly settles it."""
         firsts = {place: self._stored.first(place, _FIRST_ROWS) for place in places}
         rows = {document.row for first in firsts.values() for document in first.documents}
         encoded = self._reencoder.encode_rows(item, rows) if rows else {}
         for place, first in firsts.items():
-            verdict = self._by_first_rows(first, encoded)
-            if verdict is Verdict.SAME and not _is_large_and_untouched(item, self._entries[place]):
-                verdict = self._by_all_rows(item, place)
-            yield place, verdict
+            likeness = self._by_first_rows(first, encoded)
+            if likeness is Likeness.SAME and not _is_large_and_untouched(item, self._entries[place]):
+                likeness = self._by_all_rows(item, place)
+            yield place, likeness
 
-    def _by_first_rows(self, first: Sample, encoded: EncodedRows) -> Verdict:
+    def _by_first_rows(self, first: StoredSample, encoded: EncodedRows) -> Likeness:
         if first.is_all and not first.documents:  # so there is nothing to add twice
-            return Verdict.DIFFERENT
+            return Likeness.DIFFERENT
         documents = _comparable(first, encoded)
         if not documents:
-            return Verdict.UNKNOWN
+            return Likeness.UNKNOWN
         shared = {document.row for document in documents if _is_among(document, encoded)}
         if all(_is_among(document, encoded) for document in documents):
-            return Verdict.SAME
+            return Likeness.SAME
         compared = {document.row for document in documents if document.row in encoded}
         if len(shared) > 1 or (shared and len(compared) <= 2):  # one record of several may be a common heading
-            return Verdict.CHANGED
+            return Likeness.CHANGED
         if self._is_text and first.is_all and len(documents) == 1 and _is_continued(documents[0], encoded):
-            return Verdict.CHANGED
-        return Verdict.DIFFERENT
+            return Likeness.CHANGED
+        return Likeness.DIFFERENT
 
-    def _by_all_rows(self, item: Input, place: int) -> Verdict:
+    def _by_all_rows(self, item: Input, place: int) -> Likeness:
         """For an input that begins as the held file did."""
         entry = self._entries[place]
         spread = self._stored.spread(place, _SPREAD_ROWS)
         encoded = self._reencoder.encode_rows(item, [document.row for document in spread.documents])
         if not all(_is_among(document, encoded) for document in _comparable(spread, encoded)):
-            return Verdict.CHANGED
+            return Likeness.CHANGED
         was_compressed = is_compressed(entry["name"])
         if item.size == entry["size"] or (not was_compressed and _plain_size(item) == entry["size"]):
-            return Verdict.SAME
+            return Likeness.SAME
         if not spread.knows_all or self._has_documents_after(item, spread.documents[-1].row):
-            return Verdict.CHANGED
+            return Likeness.CHANGED
         if was_compressed or spread.is_all:
-            return Verdict.SAME
-        return Verdict.CHANGED  # its size shows an edit between the rows that were compared
+            return Likeness.SAME
+        return Likeness.CHANGED  # its size shows an edit between the rows that were compared
 
     def _has_documents_after(self, item: Input, last_row: int) -> bool:
         """Records that were skipped may follow the last that was stored."""
@@ -113,7 +113,7 @@ class RecordCheck:
         return is_too_long(encoded) or not all(map(self._stored.is_in_validation, documents))
 
 
-def _comparable(sample: Sample, encoded: EncodedRows) -> list[Document]:
+def _comparable(sample: StoredSample, encoded: EncodedRows) -> list[Document]:
     return [document for document in sample.documents if not is_too_long(encoded.get(document.row))]
 
 

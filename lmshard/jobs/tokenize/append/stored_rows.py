@@ -23,7 +23,7 @@ _LOOKS_KEPT = 64
 _SAMPLES_KEPT = 1024
 
 
-class Sample(NamedTuple):
+class StoredSample(NamedTuple):
     documents: list[Document]  # by row
     knows_all: bool  # whether it was drawn from all the documents that the input gave
     is_all: bool  # whether it holds every one of them
@@ -68,13 +68,13 @@ class StoredRows:
         self._look = lru_cache(_LOOKS_KEPT)(partial(_Look, self._train))
         self.first = lru_cache(_SAMPLES_KEPT)(self._first)
 
-    def _first(self, place: int, count: int) -> Sample:
+    def _first(self, place: int, count: int) -> StoredSample:
         """The documents of the lowest rows that can be found."""
         found, knows_all = self._find(place, is_short=True)
         documents = [each.documents[number] for each in found for number in each.numbers[:count]]
         return _sample(sorted(documents, key=_row)[:count], found, knows_all)
 
-    def spread(self, place: int, count: int) -> Sample:
+    def spread(self, place: int, count: int) -> StoredSample:
         """About so many from each split, evenly spaced from the first to the last that can be found."""
         found, knows_all = self._find(place, is_short=False)
         documents = []
@@ -127,9 +127,9 @@ class StoredRows:
         return np.asarray(entries["end"] - entries["start"])
 
 
-def _sample(documents: list[Document], found: list[_Found], knows_all: bool) -> Sample:
+def _sample(documents: list[Document], found: list[_Found], knows_all: bool) -> StoredSample:
     is_all = knows_all and len(documents) == sum(len(each.numbers) for each in found)
-    return Sample(documents, knows_all, is_all)
+    return StoredSample(documents, knows_all, is_all)
 
 
 def _row(document: Document) -> int:
