@@ -1,6 +1,6 @@
 """Token shards for language models. Importing this package loads numpy and the standard library only."""
 
-from lmshard.api import export, pack, tokenize, verify
+from lmshard.api import export, find, pack, tokenize, verify
 from lmshard.errors import LmshardError, LmshardWarning
 from lmshard.read.dataset import Dataset, Document
 from lmshard.read.dataset import open_dataset as open
@@ -15,6 +15,7 @@ __all__ = [
     "Loader",
     "__version__",
     "export",
+    "find",
     "open",
     "pack",
     "tokenize",

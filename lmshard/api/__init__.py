@@ -1,4 +1,4 @@
-"""tokenize, pack, export and verify, from Python. docs/python.md is their manual.
+"""tokenize, pack, export, verify and find, from Python. docs/python.md is their manual.
 
 Each takes the options of the command of its name, and has `work.perform` do the job in a process of its own.
 """
@@ -15,7 +15,15 @@ from lmshard.errors import LmshardError, warn
 from lmshard.format.manifest import Packing
 from lmshard.options.commands import ExportFormat, ExportOptions, PackOptions, TokenizeOptions, VerifyOptions
 from lmshard.options.config import gather
-from lmshard.options.keywords import ExportKeywords, Inputs, PackKeywords, TokenizeKeywords, VerifyKeywords
+from lmshard.options.finding import FindOptions
+from lmshard.options.keywords import (
+    ExportKeywords,
+    FindKeywords,
+    Inputs,
+    PackKeywords,
+    TokenizeKeywords,
+    VerifyKeywords,
+)
 from lmshard.read.dataset import Dataset, require_still_in_place
 from lmshard.storage import PathLike, locate
 
@@ -125,6 +133,15 @@ def verify(dataset: PathLike | Dataset, **keywords: Unpack[VerifyKeywords]) -> d
     return result
 
 
+def find(dataset: PathLike | Dataset, out: PathLike | None = None, **keywords: Unpack[FindKeywords]) -> dict[str, Any]:
+    """Find the documents that hold a `text`, or `overlap` a test set. Only verbatim text is found.
+
+    It returns what `lmshard find --json` prints, and writes all hits to `out` as an exclusion list.
+    """
+    check_keywords(find, keywords)
+    return perform_in_child(gather(FindOptions, {"dataset": _path_of(dataset), "out": out, **keywords}, _warn))
+
+
 def _warn(message: str) -> None:
     warn(safe(message))
 
@@ -146,3 +163,4 @@ show_keywords(tokenize, TokenizeOptions, TokenizeKeywords)
 show_keywords(pack, PackOptions, PackKeywords)
 show_keywords(export, ExportOptions, ExportKeywords)
 show_keywords(verify, VerifyOptions, VerifyKeywords)
+show_keywords(find, FindOptions, FindKeywords)

@@ -19,6 +19,7 @@ from lmshard.display.phrases import safe
 from lmshard.display.progress import ProgressDisplay
 from lmshard.errors import LmshardError, LmshardWarning
 from lmshard.options.commands import RunOptions, TokenizeOptions
+from lmshard.options.finding import FindOptions
 from lmshard.runner.process import how_it_ended, interrupts_held
 
 if TYPE_CHECKING:
@@ -105,7 +106,11 @@ def _environment() -> dict[str, str]:
 
 def _descriptors(options: AnyOptions) -> list[int]:
     """Those of the caller's open files that are named as inputs, like /dev/fd/63."""
-    inputs = (*options.inputs, *options.val_input) if isinstance(options, TokenizeOptions) else ()
+    inputs: tuple[str, ...] = ()
+    if isinstance(options, TokenizeOptions):
+        inputs = (*options.inputs, *options.val_input)
+    elif isinstance(options, FindOptions):
+        inputs = options.overlap
     matches = (_DESCRIPTOR_PATH.fullmatch(text) for text in inputs)
     return [int(match[1]) for match in matches if match and os.path.exists(match[0].lstrip("@"))]
 

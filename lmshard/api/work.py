@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from lmshard.observer import Observer
 from lmshard.options.commands import ExportOptions, PackOptions, TokenizeOptions, VerifyOptions
+from lmshard.options.finding import FindOptions
 from lmshard.storage import locate
 
 if TYPE_CHECKING:
+    from lmshard.jobs.find.job import SearchOutcome
     from lmshard.jobs.run import Outcome
 
-AnyOptions = TokenizeOptions | PackOptions | ExportOptions | VerifyOptions
+AnyOptions = TokenizeOptions | PackOptions | ExportOptions | VerifyOptions | FindOptions
 Result = dict[str, Any]  # what --json prints
 
 
@@ -22,6 +24,8 @@ def perform(options: AnyOptions, observer: Observer) -> Result:
         return _tokenize(options, observer)
     if isinstance(options, PackOptions):
         return _pack(options, observer)
+    if isinstance(options, FindOptions):
+        return _find(options, observer)
     if isinstance(options, ExportOptions):
         from lmshard.jobs.export.job import export
 
@@ -35,10 +39,14 @@ def carry_on(handover: str, observer: Observer) -> Result:
     """Take a detached run through its next stage."""
     began = time.monotonic()
     from lmshard.jobs import successor
+    from lmshard.jobs.find.job import SearchOutcome
 
     file = locate(handover)
+    outcome = successor.carry_on(file, observer)
+    if isinstance(outcome, SearchOutcome):
+        return _search_result(outcome, began)
     out = file.parent.parent.parent  # above the run's folder and the work folder
-    return _result(successor.carry_on(file, observer), str(out), began)
+    return _result(outcome, str(out), began)
 
 
 def _tokenize(options: TokenizeOptions, observer: Observer) -> Result:
@@ -58,6 +66,23 @@ def _pack(options: PackOptions, observer: Observer) -> Result:
     if options.dry_run:
         return {"strategies": compare_strategies(options, observer)}
     return _result(pack(options, observer), options.out, began)
+
+
+def _find(options: FindOptions, observer: Observer) -> Result:
+    began = time.monotonic()
+    from lmshard.jobs.find.job import find
+
+    return _search_result(find(options, observer), began)
+
+
+def _search_result(outcome: "SearchOutcome", began: float) -> Result:
+    result: Result = {
+        "path": str(outcome.files.hits) if outcome.files else None,
+        "report": str(outcome.files.report) if outcome.files else None,
+        "state": outcome.state,
+        "seconds": round(time.monotonic() - began, 2),
+    }
+    return result | (outcome.findings or {"slurm_jobs": outcome.slurm_jobs})
 
 
 def _result(outcome: "Outcome", out: str | None, began: float) -> Result:

@@ -26,7 +26,7 @@ class _Commands(click.Group):
             tell(f"error: {explain(error) if isinstance(error, OSError) else error}")
             sys.exit(1)
         except KeyboardInterrupt:
-            if ctx.invoked_subcommand in ("tokenize", "pack"):
+            if ctx.invoked_subcommand in ("tokenize", "pack") or ctx.meta.get(working.RESUMES):
                 tell("Interrupted. Run the same command again (without --overwrite) to resume.")
             else:
                 tell("Interrupted.")

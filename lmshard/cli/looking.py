@@ -9,7 +9,7 @@ from typing import Any
 import click
 from click import IntRange, option
 
-from lmshard.cli import reports, terminal, texts
+from lmshard.cli import findings, reports, terminal, texts
 from lmshard.cli.flags import FlagType, warn
 from lmshard.options.values import Count
 from lmshard.read.dataset import Dataset
@@ -126,7 +126,7 @@ def status(out: str, as_json: bool) -> None:
     from lmshard.examine import status as run
 
     found = run.status(out)
-    _print(found, as_json, reports.status)
+    _print(found, as_json, findings.found if findings.is_of_a_search(found) else reports.status)
 
 
 COMMANDS = (inspect, show, status)

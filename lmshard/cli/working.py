@@ -1,4 +1,4 @@
-"""The commands that Python has too: tokenize, pack, export and verify."""
+"""The commands that Python has too: tokenize, pack, export, verify and find."""
 
 import sys
 from collections.abc import Callable
@@ -6,11 +6,14 @@ from collections.abc import Callable
 import click
 
 from lmshard.api import work
-from lmshard.cli import reports
+from lmshard.cli import findings, reports
 from lmshard.cli.flags import command
 from lmshard.cli.terminal import show, show_json
 from lmshard.display.progress import ProgressDisplay
 from lmshard.options.commands import SUCCESSOR_COMMAND, ExportOptions, PackOptions, TokenizeOptions, VerifyOptions
+from lmshard.options.finding import FindOptions
+
+RESUMES = "lmshard.resumes"  # a key of click's `meta`, for a command that resumes only with some options
 
 
 def _perform(options: work.AnyOptions, report: Callable[[work.Result], list[str]], always: bool = False) -> work.Result:
@@ -81,11 +84,31 @@ def verify(options: VerifyOptions) -> None:
         sys.exit(1)
 
 
+@command(FindOptions, "Find the documents that hold a text, or overlap a test set.")
+def find(options: FindOptions) -> None:
+    """Find the documents that hold a text, or that share --ngram tokens in a row with a record of a test set. Both
+    splits are searched. Only verbatim text is found: not a paraphrase, a translation, or other case or spacing.
+
+    -o lists all hits for Loader(exclude=), pack --exclude and export --exclude, and FILE.report.json says which test
+    records were found. With -o, the same command resumes.
+
+    \b
+    Examples:
+      lmshard find out --text "some words"
+      lmshard find out --text spam.example --text junk.example -o hits.jsonl
+      lmshard find out --overlap test.jsonl --ngram 13 -o hits.jsonl
+      lmshard find out --overlap cais/mmlu --subset all -o hits.jsonl
+    """
+    click.get_current_context().meta[RESUMES] = bool(options.out)
+    _perform(options, findings.found, always=not options.out)
+
+
 @click.command(SUCCESSOR_COMMAND, hidden=True)
 @click.argument("handover")
 def carry_on(handover: str) -> None:
     """Take a detached run through its next stage. Slurm runs this."""
-    show(reports.outcome(work.carry_on(handover, ProgressDisplay(quiet=False))))
+    result = work.carry_on(handover, ProgressDisplay(quiet=False))
+    show(findings.found(result) if findings.is_of_a_search(result) else reports.outcome(result))
 
 
-COMMANDS = (tokenize, pack, export, verify, carry_on)
+COMMANDS = (tokenize, pack, export, verify, find, carry_on)

@@ -11,6 +11,7 @@ from lmshard.examine.overview import summarize
 from lmshard.format import layout
 from lmshard.format.manifest import read_manifest
 from lmshard.jobs.appending import is_unfinished_append
+from lmshard.jobs.find.files import SearchFiles
 from lmshard.runner.executors.slurm.client import NoAnswer, QueuedJob
 from lmshard.runner.executors.slurm.rounds import Rounds, failed_tasks, live_jobs
 from lmshard.runner.stages import StageStatus
@@ -21,6 +22,15 @@ from lmshard.storage import Location, locate
 
 def status(path: str) -> dict[str, Any]:
     out = locate(path)
+    search = SearchFiles(out)
+    if read_record(search.unfinished / layout.WORK):
+        return _of_folder(search.unfinished) | {"path": str(out)}
+    if out.is_file() and (findings := search.finished()):
+        return {"path": str(out), "report": str(search.report), "state": "done", **findings}
+    return _of_folder(out)
+
+
+def _of_folder(out: Location) -> dict[str, Any]:
     record = read_record(out / layout.WORK)  # first, since the run may end while we look
     if (out / layout.MANIFEST).exists():
         manifest = read_manifest(out)

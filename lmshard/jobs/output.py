@@ -20,7 +20,7 @@ from lmshard.runner.workspace import WORK_FORMAT, JobRecord, Workspace, read_rec
 from lmshard.storage import Location
 from lmshard.version import __version__
 
-_SUCCESSOR_PATIENCE_SECONDS = 120  # the driver that submitted it may still be leaving
+SUCCESSOR_PATIENCE_SECONDS = 120  # the driver that submitted it may still be leaving
 _FOLLOW_THE_INPUTS = {"dataset", "answer_as"}  # of a recipe's fields
 
 
@@ -32,10 +32,10 @@ def claim(
     if out.is_file():
         raise LmshardError(f"{out} is a file. Give -o a folder.")
     out.make_folder()
-    with out.locked(patience=_SUCCESSOR_PATIENCE_SECONDS if successor else 0):
+    with out.locked(patience=SUCCESSOR_PATIENCE_SECONDS if successor else 0):
         record = read_record(out / layout.WORK)
         if record and not successor:
-            _refuse_live_jobs(out, record)
+            refuse_live_jobs(out, out / layout.WORK / record.run)
         if request.base:
             claimed = claim_append(out, record, request, successor, observer)
             if not isinstance(claimed, JobRecord):
@@ -134,8 +134,8 @@ def _require_resumable(out: Location, record: JobRecord, request: Request, has_g
         require_same_rules(out, record.digest, request)
 
 
-def _refuse_live_jobs(out: Location, record: JobRecord) -> None:
-    if jobs := live_jobs(out / layout.WORK / record.run):
+def refuse_live_jobs(out: Location, run_folder: Location) -> None:
+    if jobs := live_jobs(run_folder):
         scancel = "; ".join(" ".join(command) for command in cancel_commands(jobs))
         raise LmshardError(
             f"Slurm jobs of an earlier run are still running or queued for {out}. Follow them with `lmshard status`, "

@@ -4,19 +4,23 @@ import msgspec
 
 from lmshard.errors import LmshardError
 from lmshard.format.recipe import PackRecipe
+from lmshard.jobs.find.job import FindPlan, SearchOutcome, run_search
 from lmshard.jobs.pack.job import PackPlan, build_packed
 from lmshard.jobs.run import Handover, Outcome, run_plan
 from lmshard.jobs.tokenize.job import build_dataset
 from lmshard.jobs.tokenize.plan import TokenizePlan
 from lmshard.observer import Observer
+from lmshard.options.finding import FIND_COMMAND
 from lmshard.storage import Location
 
 
-def carry_on(file: Location, observer: Observer) -> Outcome:
+def carry_on(file: Location, observer: Observer) -> Outcome | SearchOutcome:
     try:
         handover = msgspec.json.decode(file.read(), type=Handover)
     except msgspec.DecodeError:
         raise LmshardError("Another lmshard began this detached run. Run its command again, to resume.") from None
+    if handover.command == FIND_COMMAND:
+        return run_search(msgspec.json.decode(handover.plan, type=FindPlan), None, observer, successor=True)
     if handover.command == PackRecipe.command:
         return run_plan(msgspec.json.decode(handover.plan, type=PackPlan), build_packed, observer, successor=True)
     return run_plan(msgspec.json.decode(handover.plan, type=TokenizePlan), build_dataset, observer, successor=True)

@@ -102,3 +102,38 @@ class VerifyKeywords(TypedDict, total=False):
     seed: int
     workers: int | None
     quiet: bool
+
+
+class FindKeywords(TypedDict, total=False):
+    text: str | Iterable[str]
+    overlap: Inputs
+    ngram: int
+    kind: KindName | None
+    text_field: str | None
+    format: InputFormat | None
+    encoding: str | None
+    separator: str | None
+    messages_field: str | None
+    prompt_field: str | None
+    completion_field: str | None
+    context_field: str | None
+    question_field: str
+    choices_field: str
+    subset: str | None
+    split: str | None
+    revision: str | None
+    download: bool
+    workers: int | None
+    executor: ExecutorName
+    slurm_partition: str | None
+    slurm_account: str | None
+    slurm_time: str | None
+    slurm_mem: str | None
+    slurm_cpus: int | None
+    slurm_concurrency: int | None
+    slurm_array_size: int | None
+    slurm_option: str | Iterable[str]
+    detach: bool
+    ray_address: str | None
+    overwrite: bool
+    quiet: bool

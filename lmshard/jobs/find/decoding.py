@@ -1,0 +1,158 @@
+"""Decode many documents at once, to exactly the text that `Dataset.decode` gives.
+
+The usual decoders treat each token by itself, so a table of every token's bytes does their work, tens of times
+faster. The table is read off the real decoder, which also takes every document that the table might get wrong.
+"""
+
+import functools
+import json
+import re
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lmshard.errors import LmshardError
+from lmshard.format.layout import Array
+
+REPLACEMENT = "\ufffd"  # what a decoder makes of bytes that are no whole character
+# The sequences of steps in which a token's bytes depend only on whether it is the first.
+_TOKEN_BY_TOKEN = re.compile(r"ByteLevel |((Replace|Metaspace|WordPiece) )*(ByteFallback )?(Fuse (Strip )?)?")
+_BYTE_TOKEN = re.compile(r"<0x([0-9a-fA-F]{2})>")
+_PROBE_DOCUMENTS, _PROBE_TOKENS = 200, 4
+
+
+class _Opening(NamedTuple):
+    """How a token differs when it begins a document: most decoders drop its leading space."""
+
+    text: str
+    replaced_bytes: int
+
+
+class BatchDecoder:
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._openings: dict[int, _Opening | None] = {}
+        self._token_bytes = _token_bytes(tokenizer, vocab_size)
+        self._table = _arrow_table(self._token_bytes) if self._token_bytes else None
+        if self._table is not None and not self._passes_probe(vocab_size):
+            self._table = None
+
+    @property
+    def is_fast(self) -> bool:
+        return self._table is not None
+
+    def decode_one(self, tokens: Array) -> str:
+        return str(self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False))
+
+    def decode(self, tokens: Array, edges: Array) -> list[str]:
+        """The text of each `tokens[edges[n] : edges[n + 1]]`. None may be empty."""
+        if self._table is None:
+            return [self.decode_one(tokens[start:end]) for start, end in pairwise(edges.tolist())]
+        data, offsets = self._bytes_of(tokens)
+        byte_ranges = pairwise(offsets[edges].tolist())
+        texts = []
+        for number, (first, (start, end)) in enumerate(zip(tokens[edges[:-1]].tolist(), byte_ranges)):
+            text = self._text_of(first, data[start:end])
+            if text is None:
+                text = self.decode_one(tokens[edges[number] : edges[number + 1]])
+            texts.append(text)
+        return texts
+
+    def _bytes_of(self, tokens: Array) -> tuple[memoryview, Array]:
+        """All the tokens' bytes, and where each token's begin."""
+        import pyarrow as pa
+
+        assert self._table is not None
+        # pa.array would import pandas.
+        ids = pa.Array.from_buffers(pa.from_numpy_dtype(tokens.dtype), len(tokens), [None, pa.py_buffer(tokens)])
+        try:
+            _, offsets, data = self._table.take(ids).buffers()
+        except IndexError:
+            raise LmshardError(
+                f"A shard holds the id {tokens.max()}, which its tokenizer lacks. `lmshard verify` names the file."
+            ) from None
+        return memoryview(data), np.frombuffer(offsets, np.int64, len(tokens) + 1)
+
+    def _text_of(self, first: int, data: memoryview) -> str | None:
+        """None if only the real decoder can say."""
+        if first not in self._openings:
+            self._openings[first] = self._opening(first)
+        opening = self._openings[first]
+        if opening is None:
+            return None
+        try:
+            return opening.text + str(data[opening.replaced_bytes :], "utf-8")
+        except UnicodeDecodeError:  # it was cut within a character, and decoders differ in what they make of that
+            return None
+
+    def _opening(self, token: int) -> _Opening | None:
+        usual = self._token_bytes[token]
+        if not usual:  # the next token may lose its space instead
+            return None
+        text = self.decode_one(np.array([token]))
+        if text == usual.decode(errors="replace"):
+            return _Opening("", 0)
+        return _Opening(text, len(usual))
+
+    def _passes_probe(self, vocab_size: int) -> bool:
+        """A guard against a release of `tokenizers` whose decoders work otherwise."""
+        documents = np.random.default_rng(0).integers(vocab_size, size=(_PROBE_DOCUMENTS, _PROBE_TOKENS))
+        edges = np.arange(0, documents.size + 1, _PROBE_TOKENS)
+        return self.decode(documents.ravel(), edges) == [self.decode_one(document) for document in documents]
+
+
+def decoder_steps(tokenizer: Any) -> list[dict[str, Any]]:
+    if tokenizer.decoder is None:
+        return []
+    decoder = json.loads(tokenizer.decoder.__getstate__())
+    return list(decoder["decoders"]) if decoder["type"] == "Sequence" else [decoder]
+
+
+def _token_bytes(tokenizer: Any, vocab_size: int) -> list[bytes]:
+    """What each id adds to a text that has begun. Nothing if the decoder is not understood."""
+    steps = decoder_steps(tokenizer)
+    names = [step["type"] for step in steps]
+    strips_more_than_a_space = any(step["type"] == "Strip" and (step["start"] > 1 or step["stop"]) for step in steps)
+    if not _TOKEN_BY_TOKEN.fullmatch("".join(f"{name} " for name in names)) or strips_more_than_a_space:
+        return []
+    words = (token for token in range(vocab_size) if re.fullmatch("[A-Za-z]+", tokenizer.id_to_token(token) or ""))
+    word = next(words, None)
+    if word is None:
+        return []
+    skip = len(tokenizer.decode([word], skip_special_tokens=False))
+    table = []
+    for token in range(vocab_size):
+        text = tokenizer.decode([word, token], skip_special_tokens=False)[skip:]
+        if REPLACEMENT in text:
+            table.append(_raw_bytes(tokenizer.id_to_token(token), names) or text.encode())
+        else:
+            table.append(text.encode())
+    return table
+
+
+def _raw_bytes(spelling: str, steps: list[str]) -> bytes | None:
+    """Of a token that may hold part of a character."""
+    if "ByteFallback" in steps and (match := _BYTE_TOKEN.fullmatch(spelling)):
+        return bytes.fromhex(match[1])
+    alphabet = _byte_level_alphabet()
+    if "ByteLevel" in steps and all(character in alphabet for character in spelling):
+        return bytes(alphabet[character] for character in spelling)
+    return None
+
+
+@functools.cache
+def _byte_level_alphabet() -> dict[str, int]:
+    """A printable byte stands for itself. The others take the code points from 256 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + place): byte for place, byte in enumerate(others)}
+
+
+def _arrow_table(token_bytes: list[bytes]) -> Any:
+    """Arrow joins items of varied lengths in one pass, which numpy cannot."""
+    import pyarrow as pa
+
+    offsets = np.cumsum([0, *map(len, token_bytes)], dtype=np.int64)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(token_bytes))]
+    return pa.Array.from_buffers(pa.large_binary(), len(token_bytes), buffers)

@@ -1,0 +1,244 @@
+"""--overlap: the documents that hold an n-gram of a test record, or all of a short one.
+
+Both are targets, with one numbering: the n-grams come first. No step pairs a document with every record that has one of
+its n-grams, since a common phrase may be in thousands of records and in millions of documents.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from lmshard.format.layout import Array
+from lmshard.jobs.find.decoding import REPLACEMENT
+from lmshard.jobs.find.documents import DocumentBatch, differs_from_previous
+from lmshard.jobs.find.grams import BLOCK, BlockHashes, Grams, GramTable, HashFilter, distinct_grams, hashes_at
+from lmshard.jobs.find.hits import CONTEXT_CHARACTERS, Excerpt, Hit, Matched, Matcher
+from lmshard.jobs.find.searched import Searched
+from lmshard.jobs.find.targets import LONGEST_ANCHOR, SHORTEST_ANCHOR, TargetCounts, TargetFiles, WholeRecord
+from lmshard.jobs.find.verdicts import TargetTally, summarize_records
+from lmshard.storage import Location, locate
+
+_RECORDS_LISTED = 10  # in a hit's line
+_PAIR_BITS = 40
+
+
+class OverlapQuery(Struct, frozen=True, tag=True):
+    folder: str  # that holds the targets
+    ngram: int
+
+    def matcher(self, searched: Searched) -> Matcher:
+        return _OverlapMatcher(_load(self, searched), searched)
+
+    def summary(self, tallies: Iterable[Location], searched: Searched, counts: TargetCounts) -> dict[str, Any]:
+        return summarize_records(
+            TargetFiles(locate(self.folder)), tallies, searched.dataset.sources, self.ngram, counts
+        )
+
+
+class _Anchors(NamedTuple):
+    """Those of one length."""
+
+    table: GramTable
+    wholes: list[list[int]]  # for each anchor, the places in `_Targets.wholes` of the records that have it
+
+
+class _Targets:
+    def __init__(self, files: TargetFiles, ngram: int, dtype: np.dtype[Any]) -> None:
+        arrays = files.ngrams()
+        self.ngrams = GramTable(arrays.tokens, Grams(arrays.hashes, arrays.places), ngram)
+        self.ngram_filter = HashFilter(arrays.hashes)
+        self.ngram_count = len(arrays.hashes)
+        self.wholes = files.wholes()
+        self.records = np.append(arrays.first_records, np.array([whole.record for whole in self.wholes], np.int64))
+        self.anchors = _anchors_by_length(self.wholes, dtype)
+        starts = np.array([whole.anchor[:SHORTEST_ANCHOR] for whole in self.wholes], dtype).ravel()
+        self.anchor_filter = HashFilter(hashes_at(starts, np.arange(0, len(starts), SHORTEST_ANCHOR), SHORTEST_ANCHOR))
+
+
+@functools.lru_cache(maxsize=1)
+def _load(query: OverlapQuery, searched: Searched) -> _Targets:
+    return _Targets(TargetFiles(locate(query.folder)), query.ngram, searched.dataset.dtype)
+
+
+def _anchors_by_length(wholes: list[WholeRecord], dtype: np.dtype[Any]) -> list[_Anchors]:
+    by_length = defaultdict(list)
+    for place, whole in enumerate(wholes):
+        by_length[len(whole.anchor)].append(place)
+    found = []
+    for length, places in by_length.items():
+        tokens = np.array([wholes[place].anchor for place in places], dtype).ravel()
+        grams, numbers = distinct_grams(tokens, np.arange(0, len(tokens), length), length)
+        owners: list[list[int]] = [[] for _ in grams.hashes]
+        for place, number in zip(places, numbers.tolist()):
+            owners[number].append(place)
+        found.append(_Anchors(GramTable(tokens, grams, length), owners))
+    return found
+
+
+class _Sightings:
+    """The distinct pairs of a document and a run that begins and ends in it, for one batch and one table."""
+
+    def __init__(self, table: GramTable, edges: Array) -> None:
+        self._table = table
+        self._edges = edges
+        self._pairs = [np.zeros(0, np.int64)]
+
+    def add(self, block: BlockHashes, block_start: int, places: Array, hashes: Array) -> None:
+        places, numbers = self._table.look_up(block.tokens, places, hashes)
+        places += block_start
+        documents = self._edges.searchsorted(places, "right") - 1
+        is_within = places + self._table.length <= self._edges[documents + 1]
+        self._pairs.append(_distinct(_paired(documents[is_within], numbers[is_within])))
+
+    def documents_and_runs(self) -> tuple[Array, Array]:
+        return _unpaired(_distinct(np.concatenate(self._pairs)))
+
+
+class _OverlapMatcher:
+    def __init__(self, targets: _Targets, searched: Searched) -> None:
+        self._targets = targets
+        self._searched = searched
+        self._tally = TargetTally(len(targets.records))
+        self._decoder = searched.decoder if targets.wholes else None
+
+    def find(self, batch: DocumentBatch, excerpts: int) -> list[Hit]:
+        documents, targets = self._sightings(batch)
+        places, distinct_targets = _unpaired(_distinct(_paired(batch.origin_places[documents], targets)))
+        self._tally.add(distinct_targets, batch.origins[places])
+        origins = batch.origins.tolist()
+        hits: list[Hit] = []
+        for place, records, matched in self._matched(places, distinct_targets):
+            excerpt = None
+            if len(hits) < excerpts:
+                is_its = (batch.origin_places[documents] == place) & (self._targets.records[targets] == records[0])
+                first = is_its.argmax()
+                excerpt = self._excerpt(batch.document(documents[first]), int(targets[first]))
+            hits.append(Hit(origins[place], matched, excerpt))
+        return hits
+
+    def save_tally(self, file: Location) -> None:
+        self._tally.save(file)
+
+    def _sightings(self, batch: DocumentBatch) -> tuple[Array, Array]:
+        """Each document and target such that the one holds the other."""
+        targets, length = self._targets, self._targets.ngrams.length
+        ngrams = _Sightings(targets.ngrams, batch.edges)
+        anchors = [_Sightings(found.table, batch.edges) for found in targets.anchors]
+        continues = _continues_a_run(batch)
+        reach = BLOCK + max(length, LONGEST_ANCHOR)
+        for start in range(0, len(batch.tokens), BLOCK):
+            block = BlockHashes(batch.tokens[start : start + reach])
+            its_runs = continues[start : start + reach]
+            if targets.ngram_count:
+                hashes = block.of_all(length)
+                places = _worth_a_look(targets.ngram_filter.passes(hashes), its_runs, length)
+                ngrams.add(block, start, places, hashes.take(places))
+            if anchors:
+                passes = targets.anchor_filter.passes(block.of_all(SHORTEST_ANCHOR))
+                places = _worth_a_look(passes, its_runs, LONGEST_ANCHOR)
+                for found, sightings in zip(targets.anchors, anchors):
+                    fitting = places[: places.searchsorted(len(block.tokens) - found.table.length, "right")]
+                    sightings.add(block, start, fitting, block.at(fitting, found.table.length))
+        documents, numbers = ngrams.documents_and_runs()
+        wholes = np.array(self._whole_records(batch, anchors), np.int64).reshape(-1, 2)
+        return np.append(documents, wholes[:, 0]), np.append(numbers, targets.ngram_count + wholes[:, 1])
+
+    def _whole_records(self, batch: DocumentBatch, anchors: list[_Sightings]) -> list[tuple[int, int]]:
+        """Each document, and each short record whose anchor and whose texts it holds."""
+        candidates: dict[int, list[int]] = defaultdict(list)
+        for found, sightings in zip(self._targets.anchors, anchors):
+            documents, numbers = sightings.documents_and_runs()
+            for document, number in zip(documents.tolist(), numbers.tolist()):
+                candidates[document] += found.wholes[number]
+        if not candidates:
+            return []
+        assert self._decoder
+        chosen = [batch.document(document) for document in candidates]
+        texts = self._decoder.decode(np.concatenate(chosen), np.cumsum([0, *map(len, chosen)]))
+        return [
+            (document, place)
+            for (document, places), text in zip(candidates.items(), texts)
+            for place in places
+            if all(wanted in text for wanted in self._targets.wholes[place].texts)
+        ]
+
+    def _matched(self, places: Array, targets: Array) -> Iterable[tuple[int, list[int], Matched]]:
+        """For each origin's place, the records that it matched, the closest first, and the keys of its line."""
+        ngrams = np.bincount(places[targets < self._targets.ngram_count], minlength=places.max(initial=0) + 1).tolist()
+        pairs, counts = np.unique(_paired(places, self._targets.records[targets]), return_counts=True)
+        places, records = _unpaired(pairs)
+        ranked = records[np.lexsort((records, -counts, places))].tolist()
+        starts = np.flatnonzero(differs_from_previous(places))
+        for place, (start, end) in zip(places[starts].tolist(), pairwise([*starts.tolist(), len(places)])):
+            listed = ranked[start : min(end, start + _RECORDS_LISTED)]
+            matched: Matched = {"ngrams": ngrams[place], "records": [record + 1 for record in listed]}
+            if end - start > _RECORDS_LISTED:
+                matched["more_records"] = end - start - _RECORDS_LISTED
+            yield place, listed, matched
+
+    def _excerpt(self, document: Array, target: int) -> Excerpt:
+        decode = self._searched.dataset.decode
+        if target >= self._targets.ngram_count:
+            assert self._decoder
+            (text,) = self._decoder.decode(document, np.array([0, len(document)]))
+            wanted = self._targets.wholes[target - self._targets.ngram_count].texts[0]
+            return Excerpt.of(text, text.index(wanted), text.index(wanted) + len(wanted))
+        start, end = self._longest_match(document, self._targets.records[target])
+        low = max(0, start - CONTEXT_CHARACTERS)
+        before = decode(document[low:start]).rstrip(REPLACEMENT)  # the match may begin within a character
+        return Excerpt.of(decode(document[low : end + CONTEXT_CHARACTERS]), len(before), len(decode(document[low:end])))
+
+    def _longest_match(self, document: Array, record: int) -> tuple[int, int]:
+        """The longest range of tokens in which every n-gram is this record's."""
+        table = self._targets.ngrams
+        places = []
+        for start in range(0, len(document), BLOCK):
+            block = BlockHashes(document[start : start + BLOCK + table.length])
+            hashes = block.of_all(table.length)
+            found, numbers = table.look_up(block.tokens, np.arange(len(hashes)), hashes)
+            places.append(start + np.sort(found[self._targets.records[numbers] == record]))
+        matches = np.concatenate(places)
+        longest = max(np.split(matches, np.flatnonzero(np.diff(matches) > 1) + 1), key=len)
+        return int(longest[0]), int(longest[-1]) + table.length
+
+
+def _continues_a_run(batch: DocumentBatch) -> Array:
+    """For each token, whether it repeats the one before it in its document."""
+    continues = ~differs_from_previous(batch.tokens)
+    continues[batch.edges[:-1]] = False
+    return continues
+
+
+def _worth_a_look(passes: Array, continues: Array, length: int) -> Array:
+    """The places that pass, but for those whose `length` tokens are the same as at the place before.
+
+    Indentation and rules are long runs of one token, and can be half of a corpus.
+    """
+    repeats, covered = continues, 1
+    while covered < length:
+        step = min(covered, length - covered)
+        repeats = repeats[:-step] & repeats[step:]
+        covered += step
+    count = min(len(passes), len(repeats))
+    passes[:count] &= ~repeats[:count]
+    return np.flatnonzero(passes)
+
+
+def _paired(firsts: Array, seconds: Array) -> Array:
+    """One integer for each pair, which sorts as the pairs do."""
+    return np.asarray((firsts << _PAIR_BITS) + seconds)
+
+
+def _unpaired(pairs: Array) -> tuple[Array, Array]:
+    return pairs >> _PAIR_BITS, pairs & ((1 << _PAIR_BITS) - 1)
+
+
+def _distinct(values: Array) -> Array:
+    """Sorted. np.unique hashes in recent versions, which is slower."""
+    values = np.sort(values)
+    return np.asarray(values[differs_from_previous(values)])

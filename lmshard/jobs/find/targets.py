@@ -1,0 +1,222 @@
+"""From a test set's texts to what is looked for: n-grams, and short records as a whole.
+
+A text has other tokens at its ends when it lies within other text. Its n-grams are therefore also taken as it would
+begin after a space and after a line break. A short record may have no n-gram that is safe from that, so it is compared
+as text, in the documents that hold an anchor: a run of tokens from its middle.
+"""
+
+import io
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from lmshard.encode.engine import FAST, Engine
+from lmshard.format import layout
+from lmshard.format.layout import Array
+from lmshard.format.recipe import tokenize_recipe
+from lmshard.jobs.find.documents import differs_from_previous
+from lmshard.jobs.find.grams import distinct_grams
+from lmshard.jobs.find.searched import Searched
+from lmshard.jobs.find.testset import SoughtRecord, SoughtSet
+from lmshard.runner.task import Report
+from lmshard.storage import Location, locate
+
+FEWEST_WHOLE_TOKENS = 8  # a shorter record is in documents that never saw the test set
+SHORTEST_ANCHOR, LONGEST_ANCHOR = 3, 8
+EDGE_TOKENS = 6  # that the text round a leak may change, at both ends together
+_OPENINGS = ("a ", "a\n")
+_ANCHOR_OPENINGS = (*_OPENINGS, 'a "')
+_MOST_CHANGED_TOKENS = 16  # past these, an opening is taken to change all of a text
+_RECORDS_AT_ONCE = 4096
+_TEST_SET, _NGRAMS, _WHOLES = "test-set", "ngrams.npz", "wholes"
+
+Ids = list[int]
+
+
+class WholeRecord(Struct, array_like=True, gc=False):
+    record: int  # a place in the test set
+    anchor: Ids
+    texts: list[str]  # as they decode; the one with the anchor is first
+
+
+class NgramArrays(NamedTuple):
+    tokens: Array
+    hashes: Array  # these two are a `Grams`
+    places: Array
+    first_records: Array  # for each n-gram, the first record that has it
+    records: Array  # these two list each record's distinct n-grams, in the order of the records
+    numbers: Array
+
+
+class TargetFiles:
+    """In a run's folder."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+
+    def write_test_set(self, test_set: SoughtSet) -> None:
+        (self._folder / _TEST_SET).write(msgspec.msgpack.encode(test_set))
+
+    def test_set(self) -> SoughtSet:
+        return msgspec.msgpack.decode((self._folder / _TEST_SET).read(), type=SoughtSet)
+
+    def write_targets(self, ngrams: NgramArrays, wholes: list[WholeRecord]) -> None:
+        data = io.BytesIO()
+        np.savez(data, *ngrams)
+        (self._folder / _NGRAMS).write(data.getvalue())
+        (self._folder / _WHOLES).write(msgspec.msgpack.encode(wholes))
+
+    def ngrams(self) -> NgramArrays:
+        with np.load(io.BytesIO((self._folder / _NGRAMS).read())) as arrays:
+            return NgramArrays(*arrays.values())
+
+    def wholes(self) -> list[WholeRecord]:
+        return msgspec.msgpack.decode((self._folder / _WHOLES).read(), type=list[WholeRecord])
+
+
+class TargetCounts(Struct):
+    tokens: int = 0
+    searchable_records: int = 0
+    short_texts: int = 0  # that are not looked for, beside a longer text of their record that is
+
+
+class MakeTargets(Struct, frozen=True):
+    searched: Searched
+    folder: str
+    ngram: int
+
+    def run(self, report: Report) -> TargetCounts:
+        files = TargetFiles(locate(self.folder))
+        records = files.test_set().records
+        maker = _TargetMaker(self.searched, self.ngram)
+        characters = 0
+        for first in range(0, len(records), _RECORDS_AT_ONCE):
+            some = records[first : first + _RECORDS_AT_ONCE]
+            maker.add(first, some)
+            characters += characters_in(some)
+            report(characters, maker.counts.tokens)
+        files.write_targets(maker.ngram_arrays(), maker.wholes)
+        return maker.counts
+
+
+def characters_in(records: Iterable[SoughtRecord]) -> int:
+    return sum(len(text) for record in records for text in record.texts)
+
+
+class _RecordText(NamedTuple):
+    record: int
+    text: str
+    ids: Ids
+
+
+class _TargetMaker:
+    def __init__(self, searched: Searched, ngram: int) -> None:
+        manifest = searched.manifest
+        parse_special = tokenize_recipe(manifest["options"]).special_tokens == "parse"
+        tokenizer = searched.dataset.read_file(layout.TOKENIZER).decode()
+        self._engine = Engine(tokenizer, parse_special, fast=manifest["engine"]["name"] == FAST)
+        self._dtype = searched.dataset.dtype
+        self._ngram = ngram
+        self._tokens: list[Array] = []  # of the sequences whose n-grams are looked for
+        self._lengths: list[int] = []
+        self._records: list[int] = []
+        self.wholes: list[WholeRecord] = []
+        self.counts = TargetCounts()
+
+    def add(self, first: int, records: list[SoughtRecord]) -> None:
+        encoded = iter(self._encode([text for record in records for text in record.texts]))
+        long_texts: list[_RecordText] = []
+        short_records: list[list[_RecordText]] = []
+        for number, record in enumerate(records, first):
+            texts = [_RecordText(number, text, next(encoded)) for text in record.texts]
+            lengths = [len(text.ids) for text in texts]
+            self.counts.tokens += sum(lengths)
+            long_texts += [text for text in texts if len(text.ids) >= self._ngram]
+            if max(lengths, default=0) >= self._ngram + EDGE_TOKENS:
+                self.counts.short_texts += sum(length < self._ngram for length in lengths)
+            elif sum(lengths) >= FEWEST_WHOLE_TOKENS:
+                short_records.append(sorted(texts, key=lambda text: len(text.ids), reverse=True))
+        self._add_ngrams(long_texts)
+        wholes = self._wholes_of(short_records)
+        self.wholes += wholes
+        self.counts.searchable_records += len({found.record for found in long_texts} | {w.record for w in wholes})
+
+    def _add_ngrams(self, texts: list[_RecordText]) -> None:
+        sequences = [(text.record, text.ids) for text in texts]
+        for opening in _OPENINGS:
+            for text, ids in zip(texts, self._encode_after(opening, [text.text for text in texts])):
+                changed = len(ids) - _common_end(text.ids, ids)
+                if changed and len(ids) >= self._ngram:
+                    sequences.append((text.record, ids[: changed + self._ngram - 1]))
+        self._tokens.append(np.array([token for _, ids in sequences for token in ids], self._dtype))
+        self._lengths += [len(ids) for _, ids in sequences]
+        self._records += [record for record, _ in sequences]
+
+    def _wholes_of(self, records: list[list[_RecordText]]) -> list[WholeRecord]:
+        """Each record's longest text is its first."""
+        longest = [texts[0].text.strip() for texts in records]
+        others = [self._encode_after(opening, longest) for opening in _ANCHOR_OPENINGS]
+        decode = self._engine.reference.decode
+        wholes = []
+        for texts, ids, *other_forms in zip(records, self._encode(longest), *others):
+            if anchor := _anchor(ids, other_forms):
+                decoded = [decode(text.ids, skip_special_tokens=False).strip() for text in texts]
+                wholes.append(WholeRecord(texts[0].record, anchor, decoded))
+        return wholes
+
+    def _encode(self, texts: list[str]) -> list[Ids]:
+        flat = self._engine.encode(texts)
+        ids = flat.ids.tolist()
+        return [ids[start:end] for start, end in pairwise([0, *np.cumsum(flat.lengths).tolist()])]
+
+    def _encode_after(self, opening: str, texts: list[str]) -> list[Ids]:
+        """The ids that each text has after the opening, less those that are the opening's alone."""
+        own, *encoded = self._encode([opening, *(opening + text for text in texts)])
+        return [ids[_common_start(own, ids) :] for ids in encoded]
+
+    def ngram_arrays(self) -> NgramArrays:
+        tokens = np.concatenate(self._tokens)
+        lengths = np.array(self._lengths, np.int64)
+        ends = np.repeat(np.cumsum(lengths), lengths)
+        places = np.flatnonzero(np.arange(len(tokens)) + self._ngram <= ends)
+        grams, numbers = distinct_grams(tokens, places, self._ngram)
+
+        count = max(1, len(grams.hashes))
+        pairs = np.sort(np.repeat(np.array(self._records, np.int64), lengths)[places] * count + numbers)
+        records, numbers = np.divmod(pairs[differs_from_previous(pairs)], count)
+        first_records = np.full(len(grams.hashes), np.iinfo(np.int64).max)
+        np.minimum.at(first_records, numbers, records)
+        return NgramArrays(tokens, grams.hashes, grams.places, first_records, records, numbers)
+
+
+def _anchor(ids: Ids, other_forms: list[Ids]) -> Ids:
+    """A run of the tokens that a text has wherever it stands. Empty if there are too few of those."""
+    common = min(_common_end(ids, form) for form in other_forms)
+    core = ids[max(1, len(ids) - common) : -1]  # the first and the last token may merge with any neighbour
+    if len(core) < SHORTEST_ANCHOR:
+        return []
+    length = min(LONGEST_ANCHOR, max(SHORTEST_ANCHOR, len(core) - 2))  # further from the ends, if there is room
+    start = (len(core) - length) // 2
+    return core[start : start + length]
+
+
+def _common_start(ours: Ids, theirs: Ids) -> int:
+    count = 0
+    for our, their in zip(ours, theirs):
+        if our != their:
+            break
+        count += 1
+    return count
+
+
+def _common_end(ours: Ids, theirs: Ids) -> int:
+    """How many tokens two forms of a text end with alike."""
+    shorter = min(len(ours), len(theirs))
+    for count in range(shorter, max(0, shorter - _MOST_CHANGED_TOKENS), -1):
+        if ours[-count:] == theirs[-count:]:
+            return count
+    return 0

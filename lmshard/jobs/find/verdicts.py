@@ -1,0 +1,102 @@
+"""Which test records were found, from the tasks' counts of each target."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from lmshard.format.layout import Array
+from lmshard.jobs.find.documents import differs_from_previous, file_and_row
+from lmshard.jobs.find.targets import TargetCounts, TargetFiles
+from lmshard.storage import Location
+
+STATES = ("found", "not_found", "too_short", "unreadable")
+_SAVED = np.dtype([("target", "<i8"), ("documents", "<i8"), ("first_origin", "<i8")])
+
+
+class TargetTally:
+    """For each target, how many documents hold it, and the origin of the first."""
+
+    def __init__(self, targets: int) -> None:
+        self.documents = np.zeros(targets, np.int64)
+        self.first_origins = np.zeros(targets, np.int64)
+
+    def add(self, targets: Array, origins: Array) -> None:
+        """One sighting for each item, in the order of the documents."""
+        unseen = np.flatnonzero(self.documents[targets] == 0)
+        new, firsts = np.unique(targets[unseen], return_index=True)
+        self.first_origins[new] = origins[unseen[firsts]]
+        np.add.at(self.documents, targets, 1)
+
+    def save(self, file: Location) -> None:
+        seen = np.flatnonzero(self.documents)
+        saved = np.empty(len(seen), _SAVED)
+        saved["target"] = seen
+        saved["documents"] = self.documents[seen]
+        saved["first_origin"] = self.first_origins[seen]
+        file.write(saved.tobytes())
+
+    def add_saved(self, file: Location) -> None:
+        """Of documents that come after those counted so far."""
+        saved = np.frombuffer(file.read(), _SAVED)
+        new = saved[self.documents[saved["target"]] == 0]
+        self.first_origins[new["target"]] = new["first_origin"]
+        self.documents[saved["target"]] += saved["documents"]
+
+
+def summarize_records(
+    files: TargetFiles, tallies: Iterable[Location], sources: list[str], ngram: int, counts: TargetCounts
+) -> dict[str, Any]:
+    """The keys of the result that are about the test set. `sources` are the dataset's."""
+    test_set, ngrams, wholes = files.test_set(), files.ngrams(), files.wholes()
+    tally = TargetTally(len(ngrams.hashes) + len(wholes))
+    for file in tallies:
+        tally.add_saved(file)
+
+    whole_targets = {whole.record: target for target, whole in enumerate(wholes, len(ngrams.hashes))}
+    is_seen = tally.documents[ngrams.numbers] > 0
+    totals = np.bincount(ngrams.records, minlength=len(test_set.records)).tolist()
+    seen = np.bincount(ngrams.records[is_seen], minlength=len(test_set.records)).tolist()
+    rarest = _rarest(ngrams.records[is_seen], ngrams.numbers[is_seen], tally)
+
+    verdicts = []
+    for place, record in enumerate(test_set.records):
+        verdict: dict[str, Any] = {"record": place + 1, "source": test_set.sources[record.file], "row": record.row}
+        target = rarest.get(place)
+        is_found_whole = place in whole_targets and bool(tally.documents[whole_targets[place]])
+        if is_found_whole:
+            target = whole_targets[place]
+        if record.fault:
+            verdict |= {"state": "unreadable", "reason": record.fault}
+        elif not totals[place] and place not in whole_targets:
+            verdict |= {"state": "too_short"}
+        elif target is None:
+            verdict |= {"state": "not_found"}
+        else:
+            file_number, row = file_and_row(int(tally.first_origins[target]))
+            verdict |= {"state": "found", "ngrams": totals[place], "ngrams_found": seen[place]}
+            if is_found_whole:
+                verdict["whole"] = True
+            verdict["example"] = {"source": sources[file_number], "row": row}
+        verdicts.append(verdict)
+
+    states = Counter(verdict["state"] for verdict in verdicts)
+    overlap = {
+        "ngram": ngram,
+        "inputs": [{"name": name, "kind": kind} for name, kind in zip(test_set.sources, test_set.kinds)],
+        "records": len(verdicts),
+        "tokens": counts.tokens,
+        **{state: states[state] for state in STATES},
+        "unreadable_reasons": dict(Counter(record.fault for record in test_set.records if record.fault)),
+        "short_records": sum(not totals[record] for record in whole_targets),
+        "short_texts": counts.short_texts,
+    }
+    return {"overlap": overlap, "records": verdicts}
+
+
+def _rarest(records: Array, targets: Array, tally: TargetTally) -> dict[int, int]:
+    """For each record, the target that the fewest documents hold, which is the least likely to be a stock phrase."""
+    order = np.lexsort((tally.documents[targets], records))
+    firsts = order[differs_from_previous(records[order])]
+    return dict(zip(records[firsts].tolist(), targets[firsts].tolist()))
