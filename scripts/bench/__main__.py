@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from scripts.bench import chat, excluding, packing, reading, scale, tokenizing
+from scripts.bench import chat, excluding, finding, packing, reading, scale, tokenizing
 from scripts.bench.harness import Bench
 
 SECTIONS = {
@@ -17,6 +17,7 @@ SECTIONS = {
     "cold": reading.cold,
     "huge": reading.huge,
     "exclude": excluding.measure,
+    "find": finding.measure,
     "pack": packing.measure,
     "chat": chat.measure,
     "scale": scale.measure,

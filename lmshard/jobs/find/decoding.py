@@ -34,7 +34,7 @@ class BatchDecoder:
         self._tokenizer = tokenizer
         self._openings: dict[int, _Opening | None] = {}
         self._token_bytes = _token_bytes(tokenizer, vocab_size)
-        self._table = _arrow_table(self._token_bytes) if self._token_bytes else None
+        self._table = arrow_bytes(self._token_bytes) if self._token_bytes else None
         if self._table is not None and not self._passes_probe(vocab_size):
             self._table = None
 
@@ -60,11 +60,10 @@ class BatchDecoder:
         return texts
 
     def _bytes_of(self, tokens: Array) -> tuple[memoryview, Array]:
-        """All the tokens' bytes, and where each token's begin."""
+        """All the tokens' bytes, and where each token's begin. Arrow joins them in one pass, which numpy cannot."""
         import pyarrow as pa
 
         assert self._table is not None
-        # pa.array would import pandas.
         ids = pa.Array.from_buffers(pa.from_numpy_dtype(tokens.dtype), len(tokens), [None, pa.py_buffer(tokens)])
         try:
             _, offsets, data = self._table.take(ids).buffers()
@@ -149,10 +148,11 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(256 + place): byte for place, byte in enumerate(others)}
 
 
-def _arrow_table(token_bytes: list[bytes]) -> Any:
-    """Arrow joins items of varied lengths in one pass, which numpy cannot."""
+def arrow_bytes(items: list[bytes]) -> Any:
+    """As an Arrow array. pa.array would import pandas."""
     import pyarrow as pa
 
-    offsets = np.cumsum([0, *map(len, token_bytes)], dtype=np.int64)
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(token_bytes))]
-    return pa.Array.from_buffers(pa.large_binary(), len(token_bytes), buffers)
+    offsets = np.cumsum([0, *map(len, items)], dtype=np.int64)
+    return pa.Array.from_buffers(
+        pa.large_binary(), len(items), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(items))]
+    )

@@ -111,7 +111,10 @@ def _tokens_of(split: Split, shard_edges: Array, pieces: Array) -> Array:
     used, which = np.unique(shards, return_inverse=True)
     arrays = [split.tokens.file(shard) for shard in used.tolist()]
     shifts = shard_edges[shards]
-    return np.concatenate(list(copy_ranges(arrays, which, pieces["start"] - shifts, pieces["end"] - shifts)))
+    starts, ends = pieces["start"] - shifts, pieces["end"] - shifts
+    if len(arrays) == 1 and (starts[1:] == ends[:-1]).all():  # as is usual, and needs no copy
+        return arrays[0][starts[0] : ends[-1]]
+    return np.concatenate(list(copy_ranges(arrays, which, starts, ends)))
 
 
 def differs_from_previous(values: Array) -> Array:

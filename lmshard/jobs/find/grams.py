@@ -11,8 +11,9 @@ from lmshard.options.finding import LONGEST_NGRAM
 
 BLOCK = 1 << 15  # places that are hashed at once, so that their arrays stay in the CPU's cache
 _BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse modulo 2**64
-_FILTER_SLOTS_A_GRAM = 16
-_FEWEST_FILTER_BITS = 16
+_HASHES_A_WORD = 2  # of a filter, at most
+_FEWEST_FILTER_BITS = 14
+_END = -1  # of a chain
 
 
 def _powers(base: int) -> Array:
@@ -56,26 +57,38 @@ def _top_bits(hashes: Array, bits: int) -> Array:
 
 
 class HashFilter:
-    """Lets every given hash through, and at most one in 16 of the others."""
+    """Lets every given hash through, and about one in 50 of the others.
+
+    It is asked about every token of the corpus, so it must fit the CPU's cache: a hash sets two bits of one word.
+    """
 
     def __init__(self, hashes: Array) -> None:
-        self._bits = max(_FEWEST_FILTER_BITS, (len(hashes) * _FILTER_SLOTS_A_GRAM).bit_length())
-        self._is_taken = np.zeros(1 << self._bits, bool)
-        self._is_taken[_top_bits(hashes, self._bits)] = True
+        self._bits = max(_FEWEST_FILTER_BITS, (len(hashes) // _HASHES_A_WORD).bit_length())
+        self._words = np.zeros(1 << self._bits, np.uint32)
+        np.bitwise_or.at(self._words, _top_bits(hashes, self._bits), self._marks(hashes))
 
     def passes(self, hashes: Array) -> Array:
-        return self._is_taken.take(_top_bits(hashes, self._bits), mode="clip")  # which is faster than the check
+        marks = self._marks(hashes)
+        words = self._words.take(_top_bits(hashes, self._bits), mode="clip")  # which is faster than checking
+        words &= marks
+        return np.asarray(words == marks)
+
+    def _marks(self, hashes: Array) -> Array:
+        """From the ten bits below those that choose the word."""
+        below = _top_bits(hashes, self._bits + 10).astype(np.uint32)
+        one = np.uint32(1)
+        return np.asarray((one << (below & 31)) | (one << ((below >> 5) & 31)))
 
 
 class Grams(NamedTuple):
-    """Distinct runs, sorted by hash. A run's number is its place here."""
+    """Distinct runs, in the order in which they first occur. A run's number is its place here."""
 
     hashes: Array
-    places: Array  # where each begins in the tokens that it was taken from
+    places: Array  # where each first begins, in the tokens that it was taken from
 
 
 def distinct_grams(tokens: Array, places: Array, length: int) -> tuple[Grams, Array]:
-    """Of the runs at these places; and the number of the one at each place."""
+    """Of the runs at these ascending places; and the number of the one at each place."""
     hashes = hashes_at(tokens, places, length)
     order = np.argsort(hashes)
     is_new = differs_from_previous(hashes[order])
@@ -84,38 +97,48 @@ def distinct_grams(tokens: Array, places: Array, length: int) -> tuple[Grams, Ar
         # Different runs have one hash, so sort by the tokens too.
         order = np.lexsort((*sliding_window_view(tokens, length)[places].T, hashes))
         is_new[1:] = ~_are_equal(tokens, places[order[1:]], tokens, places[order[:-1]], length)
-    numbers = np.empty(len(places), np.int64)
-    numbers[order] = np.cumsum(is_new) - 1
-    return Grams(hashes[order[is_new]], places[order[is_new]]), numbers
+    firsts = np.empty(len(places), np.int64)  # for each item of `places`, the first that has the same run
+    firsts[order] = np.minimum.reduceat(order, np.flatnonzero(is_new))[np.cumsum(is_new) - 1]
+    is_first = firsts == np.arange(len(places))
+    return Grams(hashes[is_first], places[is_first]), (np.cumsum(is_first) - 1)[firsts]
 
 
 class GramTable:
+    """A chained hash table. A leak matches runs with neighbouring numbers, so only a chain's head misses the cache."""
+
     def __init__(self, tokens: Array, grams: Grams, length: int) -> None:
         self.length = length
+        self.filter = HashFilter(grams.hashes)
         self._tokens = tokens
-        self._places = grams.places
-        self._hashes = np.append(grams.hashes, np.uint64(2**64 - 1))  # an end for the last bucket
+        self._grams = grams
         self._bits = len(grams.hashes).bit_length() + 1
-        sizes = np.bincount(_top_bits(grams.hashes, self._bits), minlength=1 << self._bits)
-        self._bucket_starts = (np.cumsum(sizes) - sizes).astype(np.min_scalar_type(len(grams.hashes)))
+        self._heads = np.full(1 << self._bits, _END, np.int32)
+        self._following = np.full(len(grams.hashes), _END, np.int32)
+        slots = _top_bits(grams.hashes, self._bits)
+        waiting = np.arange(len(slots))
+        while len(waiting):  # each round puts one more run at the head of each chain
+            self._following[waiting] = self._heads[slots]
+            self._heads[slots] = waiting
+            is_left = self._heads[slots] != waiting
+            waiting, slots = waiting[is_left], slots[is_left]
 
     def look_up(self, tokens: Array, places: Array, hashes: Array) -> tuple[Array, Array]:
-        """Those of the places at which one of the runs begins, in no order, and the numbers of those runs."""
-        numbers = self._bucket_starts.take(_top_bits(hashes, self._bits)).astype(np.int64)
-        found_places, found_numbers = [places[:0]], [numbers[:0]]
-        while len(places):
-            stored = self._hashes.take(numbers)
-            is_within = numbers < len(self._places)
-            alike = np.flatnonzero((stored == hashes) & is_within)
-            theirs = self._places.take(numbers[alike])
-            equal = alike[_are_equal(tokens, places[alike], self._tokens, theirs, self.length)]
-            found_places.append(places[equal])
-            found_numbers.append(numbers[equal])
-            goes_on = (stored <= hashes) & is_within
-            goes_on[equal] = False
-            left = np.flatnonzero(goes_on)
-            places, hashes, numbers = places[left], hashes[left], numbers[left] + 1
-        return np.concatenate(found_places), np.concatenate(found_numbers)
+        """Those of the places at which one of the runs begins, and the numbers of those runs."""
+        found = np.full(len(places), _END, np.int64)
+        heads = self._heads.take(_top_bits(hashes, self._bits))
+        asking = np.flatnonzero(heads != _END)
+        numbers = heads.take(asking)
+        while len(asking):
+            alike = np.flatnonzero(self._grams.hashes.take(numbers) == hashes.take(asking))
+            ours, theirs = places.take(asking.take(alike)), self._grams.places.take(numbers.take(alike))
+            equal = alike[_are_equal(tokens, ours, self._tokens, theirs, self.length)]
+            found[asking.take(equal)] = numbers.take(equal)
+            numbers = self._following.take(numbers)
+            numbers[equal] = _END
+            left = np.flatnonzero(numbers != _END)
+            asking, numbers = asking.take(left), numbers.take(left)
+        matches = np.flatnonzero(found != _END)
+        return places.take(matches), found.take(matches)
 
 
 def _are_equal(ours: Array, our_places: Array, theirs: Array, their_places: Array, length: int) -> Array:

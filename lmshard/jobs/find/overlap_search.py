@@ -19,12 +19,13 @@ from lmshard.jobs.find.documents import DocumentBatch, differs_from_previous
 from lmshard.jobs.find.grams import BLOCK, BlockHashes, Grams, GramTable, HashFilter, distinct_grams, hashes_at
 from lmshard.jobs.find.hits import CONTEXT_CHARACTERS, Excerpt, Hit, Matched, Matcher
 from lmshard.jobs.find.searched import Searched
-from lmshard.jobs.find.targets import LONGEST_ANCHOR, SHORTEST_ANCHOR, TargetCounts, TargetFiles, WholeRecord
+from lmshard.jobs.find.targets import ANCHOR_LENGTHS, TargetCounts, TargetFiles, WholeRecord
 from lmshard.jobs.find.verdicts import TargetTally, summarize_records
 from lmshard.storage import Location, locate
 
 _RECORDS_LISTED = 10  # in a hit's line
 _PAIR_BITS = 40
+_MOST_WAITING = 1 << 19  # candidates, before they are confirmed
 
 
 class OverlapQuery(Struct, frozen=True, tag=True):
@@ -51,13 +52,13 @@ class _Targets:
     def __init__(self, files: TargetFiles, ngram: int, dtype: np.dtype[Any]) -> None:
         arrays = files.ngrams()
         self.ngrams = GramTable(arrays.tokens, Grams(arrays.hashes, arrays.places), ngram)
-        self.ngram_filter = HashFilter(arrays.hashes)
         self.ngram_count = len(arrays.hashes)
         self.wholes = files.wholes()
         self.records = np.append(arrays.first_records, np.array([whole.record for whole in self.wholes], np.int64))
         self.anchors = _anchors_by_length(self.wholes, dtype)
-        starts = np.array([whole.anchor[:SHORTEST_ANCHOR] for whole in self.wholes], dtype).ravel()
-        self.anchor_filter = HashFilter(hashes_at(starts, np.arange(0, len(starts), SHORTEST_ANCHOR), SHORTEST_ANCHOR))
+        shortest = min(ANCHOR_LENGTHS)  # one pass over a corpus finds where an anchor of any length may begin
+        starts = np.array([whole.anchor[:shortest] for whole in self.wholes], dtype).ravel()
+        self.anchor_starts = HashFilter(hashes_at(starts, np.arange(0, len(starts), shortest), shortest))
 
 
 @functools.lru_cache(maxsize=1)
@@ -80,23 +81,36 @@ def _anchors_by_length(wholes: list[WholeRecord], dtype: np.dtype[Any]) -> list[
     return found
 
 
-class _Sightings:
-    """The distinct pairs of a document and a run that begins and ends in it, for one batch and one table."""
+class _Candidates:
+    """The places of one batch that pass a table's filter."""
 
-    def __init__(self, table: GramTable, edges: Array) -> None:
-        self._table = table
-        self._edges = edges
-        self._pairs = [np.zeros(0, np.int64)]
+    def __init__(self, table: GramTable) -> None:
+        self.table = table
+        self._places = [np.zeros(0, np.int64)]
+        self._hashes = [np.zeros(0, np.uint64)]
+        self._pairs = np.zeros(0, np.int64)
+        self._waiting = 0
 
-    def add(self, block: BlockHashes, block_start: int, places: Array, hashes: Array) -> None:
-        places, numbers = self._table.look_up(block.tokens, places, hashes)
-        places += block_start
-        documents = self._edges.searchsorted(places, "right") - 1
-        is_within = places + self._table.length <= self._edges[documents + 1]
-        self._pairs.append(_distinct(_paired(documents[is_within], numbers[is_within])))
+    def add(self, batch: DocumentBatch, places: Array, hashes: Array) -> None:
+        self._places.append(places)
+        self._hashes.append(hashes)
+        self._waiting += len(places)
+        if self._waiting >= _MOST_WAITING:  # one document may be very long
+            self._confirm(batch)
 
-    def documents_and_runs(self) -> tuple[Array, Array]:
-        return _unpaired(_distinct(np.concatenate(self._pairs)))
+    def confirmed(self, batch: DocumentBatch) -> tuple[Array, Array]:
+        """Each document, and the number of each run that begins and ends in it."""
+        self._confirm(batch)
+        return _unpaired(self._pairs)
+
+    def _confirm(self, batch: DocumentBatch) -> None:
+        places, numbers = self.table.look_up(batch.tokens, np.concatenate(self._places), np.concatenate(self._hashes))
+        del self._places[1:], self._hashes[1:]
+        self._waiting = 0
+        counts = np.diff(places.searchsorted(batch.edges))
+        documents = np.repeat(np.arange(len(counts)), counts)
+        is_within = places + self.table.length <= np.repeat(batch.edges[1:], counts)
+        self._pairs = _distinct(np.append(self._pairs, _paired(documents, numbers)[is_within]))
 
 
 class _OverlapMatcher:
@@ -108,7 +122,9 @@ class _OverlapMatcher:
 
     def find(self, batch: DocumentBatch, excerpts: int) -> list[Hit]:
         documents, targets = self._sightings(batch)
-        places, distinct_targets = _unpaired(_distinct(_paired(batch.origin_places[documents], targets)))
+        places, distinct_targets = documents, targets
+        if len(batch.origins) < len(batch.origin_places):
+            places, distinct_targets = _unpaired(_distinct(_paired(batch.origin_places[documents], targets)))
         self._tally.add(distinct_targets, batch.origins[places])
         origins = batch.origins.tolist()
         hits: list[Hit] = []
@@ -125,47 +141,52 @@ class _OverlapMatcher:
         self._tally.save(file)
 
     def _sightings(self, batch: DocumentBatch) -> tuple[Array, Array]:
-        """Each document and target such that the one holds the other."""
+        """Each document and target such that the one holds the other. A target's documents are in order."""
         targets, length = self._targets, self._targets.ngrams.length
-        ngrams = _Sightings(targets.ngrams, batch.edges)
-        anchors = [_Sightings(found.table, batch.edges) for found in targets.anchors]
+        ngrams = _Candidates(targets.ngrams)
+        anchors = [_Candidates(found.table) for found in targets.anchors]
         continues = _continues_a_run(batch)
-        reach = BLOCK + max(length, LONGEST_ANCHOR)
+        reach = BLOCK + max(length, *ANCHOR_LENGTHS)
         for start in range(0, len(batch.tokens), BLOCK):
             block = BlockHashes(batch.tokens[start : start + reach])
             its_runs = continues[start : start + reach]
-            if targets.ngram_count:
-                hashes = block.of_all(length)
-                places = _worth_a_look(targets.ngram_filter.passes(hashes), its_runs, length)
-                ngrams.add(block, start, places, hashes.take(places))
-            if anchors:
-                passes = targets.anchor_filter.passes(block.of_all(SHORTEST_ANCHOR))
-                places = _worth_a_look(passes, its_runs, LONGEST_ANCHOR)
-                for found, sightings in zip(targets.anchors, anchors):
-                    fitting = places[: places.searchsorted(len(block.tokens) - found.table.length, "right")]
-                    sightings.add(block, start, fitting, block.at(fitting, found.table.length))
-        documents, numbers = ngrams.documents_and_runs()
+            hashes = block.of_all(length)
+            places = _worth_a_look(targets.ngrams.filter.passes(hashes), its_runs, length)
+            ngrams.add(batch, start + places, hashes.take(places))
+            if not anchors:
+                continue
+            passes = targets.anchor_starts.passes(block.of_all(min(ANCHOR_LENGTHS)))
+            anchor_places = _worth_a_look(passes, its_runs, max(ANCHOR_LENGTHS))
+            for candidates in anchors:
+                table = candidates.table
+                places = anchor_places[anchor_places + table.length <= len(block.tokens)]
+                hashes = block.at(places, table.length)
+                passes = table.filter.passes(hashes)
+                candidates.add(batch, start + places[passes], hashes[passes])
+        documents, numbers = ngrams.confirmed(batch)
         wholes = np.array(self._whole_records(batch, anchors), np.int64).reshape(-1, 2)
         return np.append(documents, wholes[:, 0]), np.append(numbers, targets.ngram_count + wholes[:, 1])
 
-    def _whole_records(self, batch: DocumentBatch, anchors: list[_Sightings]) -> list[tuple[int, int]]:
+    def _whole_records(self, batch: DocumentBatch, anchors: list[_Candidates]) -> list[tuple[int, int]]:
         """Each document, and each short record whose anchor and whose texts it holds."""
         candidates: dict[int, list[int]] = defaultdict(list)
-        for found, sightings in zip(self._targets.anchors, anchors):
-            documents, numbers = sightings.documents_and_runs()
+        for found, anchored in zip(self._targets.anchors, anchors):
+            documents, numbers = anchored.confirmed(batch)
             for document, number in zip(documents.tolist(), numbers.tolist()):
                 candidates[document] += found.wholes[number]
         if not candidates:
             return []
         assert self._decoder
-        chosen = [batch.document(document) for document in candidates]
+        in_order = sorted(candidates)
+        chosen = [batch.document(document) for document in in_order]
         texts = self._decoder.decode(np.concatenate(chosen), np.cumsum([0, *map(len, chosen)]))
-        return [
-            (document, place)
-            for (document, places), text in zip(candidates.items(), texts)
-            for place in places
-            if all(wanted in text for wanted in self._targets.wholes[place].texts)
-        ]
+        held = []
+        for document, text in zip(in_order, texts):
+            for place in candidates[document]:
+                wanted = self._targets.wholes[place].texts
+                if wanted[0] in text and all(other in text for other in wanted[1:]):
+                    held.append((document, place))
+        return held
 
     def _matched(self, places: Array, targets: Array) -> Iterable[tuple[int, list[int], Matched]]:
         """For each origin's place, the records that it matched, the closest first, and the keys of its line."""
@@ -201,7 +222,7 @@ class _OverlapMatcher:
             block = BlockHashes(document[start : start + BLOCK + table.length])
             hashes = block.of_all(table.length)
             found, numbers = table.look_up(block.tokens, np.arange(len(hashes)), hashes)
-            places.append(start + np.sort(found[self._targets.records[numbers] == record]))
+            places.append(start + found[self._targets.records[numbers] == record])
         matches = np.concatenate(places)
         longest = max(np.split(matches, np.flatnonzero(np.diff(matches) > 1) + 1), key=len)
         return int(longest[0]), int(longest[-1]) + table.length

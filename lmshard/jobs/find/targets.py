@@ -26,7 +26,7 @@ from lmshard.runner.task import Report
 from lmshard.storage import Location, locate
 
 FEWEST_WHOLE_TOKENS = 8  # a shorter record is in documents that never saw the test set
-SHORTEST_ANCHOR, LONGEST_ANCHOR = 3, 8
+ANCHOR_LENGTHS = (3, 4, 6, 8)
 EDGE_TOKENS = 6  # that the text round a leak may change, at both ends together
 _OPENINGS = ("a ", "a\n")
 _ANCHOR_OPENINGS = (*_OPENINGS, 'a "')
@@ -152,6 +152,7 @@ class _TargetMaker:
                 changed = len(ids) - _common_end(text.ids, ids)
                 if changed and len(ids) >= self._ngram:
                     sequences.append((text.record, ids[: changed + self._ngram - 1]))
+        sequences.sort(key=lambda sequence: sequence[0])  # so that an n-gram first occurs in its first record
         self._tokens.append(np.array([token for _, ids in sequences for token in ids], self._dtype))
         self._lengths += [len(ids) for _, ids in sequences]
         self._records += [record for record, _ in sequences]
@@ -163,7 +164,9 @@ class _TargetMaker:
         decode = self._engine.reference.decode
         wholes = []
         for texts, ids, *other_forms in zip(records, self._encode(longest), *others):
-            if anchor := _anchor(ids, other_forms):
+            anchor = _anchor(ids, other_forms)
+            tokens = len(ids) + sum(len(text.ids) for text in texts[1:])  # white space round it does not count
+            if anchor and tokens >= FEWEST_WHOLE_TOKENS:
                 decoded = [decode(text.ids, skip_special_tokens=False).strip() for text in texts]
                 wholes.append(WholeRecord(texts[0].record, anchor, decoded))
         return wholes
@@ -186,10 +189,10 @@ class _TargetMaker:
         grams, numbers = distinct_grams(tokens, places, self._ngram)
 
         count = max(1, len(grams.hashes))
-        pairs = np.sort(np.repeat(np.array(self._records, np.int64), lengths)[places] * count + numbers)
+        owners = np.repeat(np.array(self._records, np.int64), lengths)
+        pairs = np.sort(owners[places] * count + numbers)
         records, numbers = np.divmod(pairs[differs_from_previous(pairs)], count)
-        first_records = np.full(len(grams.hashes), np.iinfo(np.int64).max)
-        np.minimum.at(first_records, numbers, records)
+        first_records = owners[grams.places]
         return NgramArrays(tokens, grams.hashes, grams.places, first_records, records, numbers)
 
 
@@ -197,11 +200,12 @@ def _anchor(ids: Ids, other_forms: list[Ids]) -> Ids:
     """A run of the tokens that a text has wherever it stands. Empty if there are too few of those."""
     common = min(_common_end(ids, form) for form in other_forms)
     core = ids[max(1, len(ids) - common) : -1]  # the first and the last token may merge with any neighbour
-    if len(core) < SHORTEST_ANCHOR:
-        return []
-    length = min(LONGEST_ANCHOR, max(SHORTEST_ANCHOR, len(core) - 2))  # further from the ends, if there is room
-    start = (len(core) - length) // 2
-    return core[start : start + length]
+    if len(core) >= min(ANCHOR_LENGTHS) + 2:  # further from the ends, if there is room
+        core = core[1:-1]
+    length = max((length for length in ANCHOR_LENGTHS if length <= len(core)), default=0)
+    runs = [core[start : start + length] for start in range(len(core) - length + 1)]
+    # A token with a high id is usually a rare one, and so leaves few documents to decode.
+    return max(runs, key=lambda run: sum(set(run)))
 
 
 def _common_start(ours: Ids, theirs: Ids) -> int:

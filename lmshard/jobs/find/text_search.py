@@ -10,6 +10,7 @@ from lmshard.jobs.find.decoding import BatchDecoder, decoder_steps
 from lmshard.jobs.find.documents import DocumentBatch
 from lmshard.jobs.find.hits import Excerpt, Hit, Matcher
 from lmshard.jobs.find.searched import Searched
+from lmshard.jobs.find.strings import StringSet
 from lmshard.observer import Observer
 from lmshard.storage import Location
 
@@ -33,6 +34,7 @@ class TextQuery(Struct, frozen=True, tag=True):
 class _TextMatcher:
     def __init__(self, texts: tuple[str, ...], decoder: BatchDecoder) -> None:
         self._texts = texts
+        self._strings = StringSet(texts)
         self._decoder = decoder
         self._counts = [0] * len(texts)
 
@@ -40,10 +42,8 @@ class _TextMatcher:
         documents = self._decoder.decode(batch.tokens, batch.edges)
         places = batch.origin_places.tolist()
         held: dict[int, dict[int, str]] = {}  # by origin's place, then by string's number: a document that holds it
-        for number, wanted in enumerate(self._texts):
-            for place, document in zip(places, documents):
-                if wanted in document:
-                    held.setdefault(place, {}).setdefault(number, document)
+        for document, number in self._strings.held_by(documents):
+            held.setdefault(places[document], {}).setdefault(number, documents[document])
 
         origins = batch.origins.tolist()
         hits: list[Hit] = []

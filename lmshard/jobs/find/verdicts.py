@@ -23,7 +23,7 @@ class TargetTally:
         self.first_origins = np.zeros(targets, np.int64)
 
     def add(self, targets: Array, origins: Array) -> None:
-        """One sighting for each item, in the order of the documents."""
+        """One sighting for each item. Those of one target are in the order of the documents."""
         unseen = np.flatnonzero(self.documents[targets] == 0)
         new, firsts = np.unique(targets[unseen], return_index=True)
         self.first_origins[new] = origins[unseen[firsts]]
