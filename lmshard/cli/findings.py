@@ -6,6 +6,7 @@ from lmshard.api.work import Result
 from lmshard.display.phrases import counted, duration, safe
 
 _TEXTS_SHOWN = 20
+_COMMON = 10  # documents; text that so many hold may be a stock phrase, and no leak
 _VERBATIM = "Only verbatim text is found: not a paraphrase, a translation, or other case or spacing."
 
 
@@ -64,6 +65,9 @@ def _test_set_rows(overlap: Result) -> Iterator[tuple[str, str]]:
         yield "short", f"{counted(overlap['short_records'], 'record')} had no such run, and had to match whole"
     if overlap["short_texts"]:
         yield "left out", f"{counted(overlap['short_texts'], 'shorter text')} of longer records, such as choices"
+    commonest = overlap["commonest"]
+    if commonest and commonest["hits"] >= _COMMON:
+        yield "commonest", f"{commonest['text']!r:.80} is in {commonest['hits']:,}. If that is no leak, raise --ngram."
 
 
 def _words(reason: str) -> str:

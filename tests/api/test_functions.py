@@ -14,6 +14,7 @@ import pytest
 
 import lmshard
 from lmshard.options import commands, keywords
+from lmshard.options.finding import FindOptions
 from tests.support import decoded, files, jsonl, pack, run, run_json, write, write_jsonl
 
 slow = pytest.mark.slow
@@ -22,6 +23,7 @@ FUNCTIONS = [
     (lmshard.pack, commands.PackOptions, keywords.PackKeywords),
     (lmshard.export, commands.ExportOptions, keywords.ExportKeywords),
     (lmshard.verify, commands.VerifyOptions, keywords.VerifyKeywords),
+    (lmshard.find, FindOptions, keywords.FindKeywords),
 ]
 
 

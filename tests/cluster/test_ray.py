@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import COMMAND, files, finish, pack, receipts, spawn, start, wait_for, write
+from tests.support import COMMAND, everything, files, finish, pack, receipts, spawn, start, wait_for, write, write_jsonl
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -78,3 +78,11 @@ def test_an_append(append):
     arguments, out, expected = append
     finish(spawn(*arguments, "--executor", "ray", "--workers", 1))
     assert files(out) == expected
+
+
+def test_a_search(local, texts, tmp_path):
+    arguments = ("find", local.path, "--overlap", write_jsonl(tmp_path / "test.jsonl", texts[:20]), "-o")
+    finish(spawn(*arguments, tmp_path / "here/hits"))
+    finish(spawn(*arguments, tmp_path / "there/hits", "--executor", "ray", "--workers", 2))
+    assert (tmp_path / "there/hits").stat().st_size
+    assert everything(tmp_path / "there") == everything(tmp_path / "here")

@@ -36,7 +36,7 @@ def file_and_row(origin: int) -> tuple[int, int]:
     return divmod(origin, 1 << _ROW_BITS)
 
 
-class Stretch(Struct, frozen=True, tag=True):
+class TokenRange(Struct, frozen=True, tag=True):
     """The documents that begin among tokens [start, stop) of a split in which each one's pieces follow each other."""
 
     split: str

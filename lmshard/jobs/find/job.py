@@ -25,7 +25,7 @@ from lmshard.options.finding import FIND_COMMAND, FindOptions
 from lmshard.read.dataset import Dataset
 from lmshard.runner.driver import driving, require_executor
 from lmshard.runner.executors.slurm.arrays import Detached
-from lmshard.runner.workspace import WORK_FORMAT, JobRecord, Workspace, read_record
+from lmshard.runner.workspace import WORK_FORMAT, BadInput, JobRecord, Workspace, read_record
 from lmshard.storage import locate
 from lmshard.version import __version__
 
@@ -115,7 +115,11 @@ def _resume_or_begin(
         record = JobRecord.fresh()
         record.options = {"command": FIND_COMMAND}
         record.digest = plan.digest
-    outcome = _drive(plan, test_set, Workspace(work, record), files, observer, successor)
+    try:
+        outcome = _drive(plan, test_set, Workspace(work, record), files, observer, successor)
+    except BadInput:  # there is nothing to resume
+        remove_work(files.unfinished)
+        raise
     if outcome.state == "finished":
         remove_work(files.unfinished)
     return outcome

@@ -36,9 +36,7 @@ class OverlapQuery(Struct, frozen=True, tag=True):
         return _OverlapMatcher(_load(self, searched), searched)
 
     def summary(self, tallies: Iterable[Location], searched: Searched, counts: TargetCounts) -> dict[str, Any]:
-        return summarize_records(
-            TargetFiles(locate(self.folder)), tallies, searched.dataset.sources, self.ngram, counts
-        )
+        return summarize_records(TargetFiles(locate(self.folder)), tallies, searched.dataset, self.ngram, counts)
 
 
 class _Anchors(NamedTuple):
@@ -81,7 +79,7 @@ def _anchors_by_length(wholes: list[WholeRecord], dtype: np.dtype[Any]) -> list[
     return found
 
 
-class _Candidates:
+class _Prospects:
     """The places of one batch that pass a table's filter."""
 
     def __init__(self, table: GramTable) -> None:
@@ -143,8 +141,8 @@ class _OverlapMatcher:
     def _sightings(self, batch: DocumentBatch) -> tuple[Array, Array]:
         """Each document and target such that the one holds the other. A target's documents are in order."""
         targets, length = self._targets, self._targets.ngrams.length
-        ngrams = _Candidates(targets.ngrams)
-        anchors = [_Candidates(found.table) for found in targets.anchors]
+        ngrams = _Prospects(targets.ngrams)
+        anchors = [_Prospects(found.table) for found in targets.anchors]
         continues = _continues_a_run(batch)
         reach = BLOCK + max(length, *ANCHOR_LENGTHS)
         for start in range(0, len(batch.tokens), BLOCK):
@@ -167,7 +165,7 @@ class _OverlapMatcher:
         wholes = np.array(self._whole_records(batch, anchors), np.int64).reshape(-1, 2)
         return np.append(documents, wholes[:, 0]), np.append(numbers, targets.ngram_count + wholes[:, 1])
 
-    def _whole_records(self, batch: DocumentBatch, anchors: list[_Candidates]) -> list[tuple[int, int]]:
+    def _whole_records(self, batch: DocumentBatch, anchors: list[_Prospects]) -> list[tuple[int, int]]:
         """Each document, and each short record whose anchor and whose texts it holds."""
         candidates: dict[int, list[int]] = defaultdict(list)
         for found, anchored in zip(self._targets.anchors, anchors):

@@ -77,7 +77,7 @@ class OriginRange(Struct, frozen=True, tag=True):
     part_entries: int
 
     def pieces(self, dataset: Dataset) -> Iterator[Array]:
-        """As `Stretch.pieces`."""
+        """As `TokenRange.pieces`."""
         split = dataset.split(self.split)
         chosen = []
         for first, last in _part_edges(split, self.part_entries):

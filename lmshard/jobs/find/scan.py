@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from lmshard.jobs.find.documents import Stretch, batches_of, file_and_row
+from lmshard.jobs.find.documents import TokenRange, batches_of, file_and_row
 from lmshard.jobs.find.overlap_search import OverlapQuery
 from lmshard.jobs.find.regroup import OriginRange
 from lmshard.jobs.find.searched import Searched
@@ -26,7 +26,7 @@ class Scanned(Struct):
 
 class Scan(Struct, frozen=True):
     searched: Searched
-    documents: Stretch | OriginRange
+    documents: TokenRange | OriginRange
     query: TextQuery | OverlapQuery
     folder: str
     number: int

@@ -7,8 +7,7 @@ from typing import Any
 import xxhash
 from msgspec import Struct
 
-from lmshard.errors import LmshardError
-from lmshard.jobs.find.documents import Stretch
+from lmshard.jobs.find.documents import TokenRange
 from lmshard.jobs.find.files import Findings
 from lmshard.jobs.find.overlap_search import OverlapQuery
 from lmshard.jobs.find.regroup import OriginRange, has_turns, is_scattered, origin_ranges
@@ -19,7 +18,7 @@ from lmshard.jobs.find.text_search import TextQuery, warn_of_changed_texts, warn
 from lmshard.options.finding import FindOptions
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
-from lmshard.runner.workspace import FINISHED
+from lmshard.runner.workspace import FINISHED, BadInput
 from lmshard.storage import Location, locate
 
 _FEWEST_TASK_TOKENS, _MOST_TASK_TOKENS = 1 << 18, 1 << 27
@@ -104,14 +103,14 @@ def _make_targets(searched: Searched, ngram: int, stages: Stages) -> TargetCount
         "encode", [Assignment(MakeTargets(searched, str(folder), ngram), weight, here=here)], TargetCounts
     )
     if not counts.searchable_records:
-        raise LmshardError(
+        raise BadInput(
             f"Every test record is too short to look for: none has {ngram} tokens in a row, or can be matched whole, "
             f"which takes {FEWEST_WHOLE_TOKENS}. Lower --ngram, or use --text."
         )
     return counts
 
 
-def _shares(options: FindOptions, searched: Searched, stages: Stages) -> list[tuple[Stretch | OriginRange, int]]:
+def _shares(options: FindOptions, searched: Searched, stages: Stages) -> list[tuple[TokenRange | OriginRange, int]]:
     """Each task's documents and about how many tokens they hold, in the order of the hits."""
     dataset = searched.dataset
     tokens = sum(len(dataset.tokens(split)) for split in dataset.splits)
@@ -119,9 +118,9 @@ def _shares(options: FindOptions, searched: Searched, stages: Stages) -> list[tu
     task_tokens = stages.workspace.settle("task_tokens", options.task_tokens or preferred)
     if is_scattered(searched.manifest):
         return list(origin_ranges(searched, task_tokens, stages))
-    shares: list[tuple[Stretch | OriginRange, int]] = []
+    shares: list[tuple[TokenRange | OriginRange, int]] = []
     for split in dataset.splits:
         size = len(dataset.tokens(split))
         edges = [*range(0, size, task_tokens), size]
-        shares += [(Stretch(split, start, stop), stop - start) for start, stop in pairwise(edges)]
+        shares += [(TokenRange(split, start, stop), stop - start) for start, stop in pairwise(edges)]
     return shares

@@ -8,7 +8,8 @@ import numpy as np
 
 from lmshard.format.layout import Array
 from lmshard.jobs.find.documents import differs_from_previous, file_and_row
-from lmshard.jobs.find.targets import TargetCounts, TargetFiles
+from lmshard.jobs.find.targets import NgramArrays, TargetCounts, TargetFiles, WholeRecord
+from lmshard.read.dataset import Dataset
 from lmshard.storage import Location
 
 STATES = ("found", "not_found", "too_short", "unreadable")
@@ -46,9 +47,9 @@ class TargetTally:
 
 
 def summarize_records(
-    files: TargetFiles, tallies: Iterable[Location], sources: list[str], ngram: int, counts: TargetCounts
+    files: TargetFiles, tallies: Iterable[Location], dataset: Dataset, ngram: int, counts: TargetCounts
 ) -> dict[str, Any]:
-    """The keys of the result that are about the test set. `sources` are the dataset's."""
+    """The keys of the result that are about the test set."""
     test_set, ngrams, wholes = files.test_set(), files.ngrams(), files.wholes()
     tally = TargetTally(len(ngrams.hashes) + len(wholes))
     for file in tallies:
@@ -78,7 +79,7 @@ def summarize_records(
             verdict |= {"state": "found", "ngrams": totals[place], "ngrams_found": seen[place]}
             if is_found_whole:
                 verdict["whole"] = True
-            verdict["example"] = {"source": sources[file_number], "row": row}
+            verdict["example"] = {"source": dataset.sources[file_number], "row": row}
         verdicts.append(verdict)
 
     states = Counter(verdict["state"] for verdict in verdicts)
@@ -91,8 +92,24 @@ def summarize_records(
         "unreadable_reasons": dict(Counter(record.fault for record in test_set.records if record.fault)),
         "short_records": sum(not totals[record] for record in whole_targets),
         "short_texts": counts.short_texts,
+        "commonest": _commonest(tally, ngrams, wholes, ngram, dataset),
     }
     return {"overlap": overlap, "records": verdicts}
+
+
+def _commonest(
+    tally: TargetTally, ngrams: NgramArrays, wholes: list[WholeRecord], ngram: int, dataset: Dataset
+) -> dict[str, Any] | None:
+    """The target that the most documents hold. It shows when the hits come from indentation or a licence."""
+    target = int(tally.documents.argmax())
+    if not tally.documents[target]:
+        return None
+    if target < len(ngrams.places):
+        place = ngrams.places[target]
+        text = dataset.decode(ngrams.tokens[place : place + ngram])
+    else:
+        text = wholes[target - len(ngrams.places)].texts[0]
+    return {"text": text, "hits": int(tally.documents[target])}
 
 
 def _rarest(records: Array, targets: Array, tally: TargetTally) -> dict[int, int]:

@@ -1,0 +1,211 @@
+"""find --overlap gives the documents that plain sets of n-grams do."""
+
+import gzip
+import json
+import random
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lmshard.jobs.find import grams, overlap_search
+from tests import vocabularies
+from tests.jobs.finding import listed, mixed_texts, ngrams, search, train, whole_documents
+from tests.sources.servers import Server
+from tests.support import Tokenize, conversations, jsonl, pack, questions, real, run, run_json, write, write_jsonl
+
+QUESTION = "Which river runs through the old town of Zanzibar, and why?"
+CHOICES = ["None does", "The Nile", "4"]
+
+
+def forms(tokenizer, text):
+    """Its ids alone, after a space and after a line break."""
+
+    def encode(text):
+        return tokenizer.encode(text, add_special_tokens=False).ids
+
+    yield encode(text)
+    for opening in ("a ", "a\n"):
+        own, ids = encode(opening), encode(opening + text)
+        while own and own[0] == ids[0]:
+            own, ids = own[1:], ids[1:]
+        yield ids
+
+
+def excerpts(texts):
+    """Long enough to have n-grams to spare. Some are changed in the middle, and some are nowhere."""
+    rng, records = random.Random(0), []
+    for text in rng.sample([text for text in texts if len(text.split()) > 45], 12):
+        start = rng.randrange(20)
+        records.append(text[start : start + 120] + rng.choice(["", " zq "]) + text[start + 120 : start + 400])
+    unseen = [" ".join(f"{rng.random():.4f}" for _ in range(20)) for _ in range(3)]
+    return [*records, *unseen, records[0], unseen[0] + " " * 300 + "x"]
+
+
+def assert_plain_sets_agree(data, searched, records, out, ngram, **options):
+    wanted = [set().union(*(ngrams(ids, ngram) for ids in forms(data.tokenizer, text))) for text in records]
+    every = set().union(*wanted)
+    shared = {key: found for key, ids in whole_documents(data) if (found := ngrams(ids, ngram) & every)}
+    findings, hits = search(
+        searched, out, overlap=write_jsonl(out.with_name("test.jsonl"), records), ngram=ngram, **options
+    )
+    assert {key: hit["ngrams"] for key, hit in hits.items()} == {key: len(found) for key, found in shared.items()}
+    for key, hit in hits.items():
+        firsts = {next(number for number, its in enumerate(wanted, 1) if gram in its) for gram in shared[key]}
+        assert set(hit["records"]) <= firsts
+        assert len(hit["records"]) + hit.get("more_records", 0) == len(firsts)
+    seen = set().union(*shared.values())
+    assert [record.get("ngrams_found", 0) for record in findings["records"]] == [len(its & seen) for its in wanted]
+    assert findings["overlap"]["found"] == sum(bool(its & seen) for its in wanted) > 0
+    for record, its in zip(findings["records"], wanted):
+        if example := record.get("example"):
+            assert any(key[:2] == tuple(example.values()) and found & its for key, found in shared.items())
+
+
+@pytest.mark.parametrize("name", ["byte-level", "byte-fallback", "unigram", "wordpiece"])
+def test_unpacked_and_packed(tmp_path, name):
+    texts = mixed_texts(200)
+    tokenize = Tokenize(tmp_path, train(name, tmp_path / "tokenizer.json"))
+    data = tokenize(write_jsonl(tmp_path / "a.jsonl", texts), "--shard-tokens", "9k", "--val-tokens", "3k")
+    assert_plain_sets_agree(data, data, excerpts(texts), tmp_path / "hits", 13, task_tokens=7000)
+    strategy = "best-fit" if name.startswith("byte") else "concat"
+    packed = pack(data, tmp_path / "packed", "--seq-len", 11, "--strategy", strategy, "--shard-tokens", "9k")
+    assert_plain_sets_agree(data, packed, excerpts(texts), tmp_path / "hits", 13, task_tokens=7000)
+
+
+@pytest.mark.parametrize("ngram", [1, 4, 30])
+def test_other_lengths_across_blocks(dataset, texts, tmp_path, monkeypatch, ngram):
+    for module in (grams, overlap_search):
+        monkeypatch.setattr(module, "BLOCK", 257)
+    monkeypatch.setattr(overlap_search, "_MOST_WAITING", 5000)
+    assert_plain_sets_agree(dataset, dataset, excerpts(texts), tmp_path / "hits", ngram)
+
+
+def test_a_hash_decides_nothing(dataset, texts, tmp_path, monkeypatch):
+    """With powers of 1, a hash is the sum of the tokens, and nearly all collide."""
+    monkeypatch.setattr(grams, "_POWERS", np.ones_like(grams._POWERS))
+    monkeypatch.setattr(grams, "_INVERSE_POWERS", np.full_like(grams._POWERS, 1 << 50))
+    assert_plain_sets_agree(dataset, dataset, excerpts(texts), tmp_path / "hits", 13)
+
+
+def test_no_match_crosses_into_the_next_document(tokenize, tmp_path):
+    halves = ["1 2 3 4 5 6 7 8", " 9 8 7 6 5 4 3 2", "~" * 12, "~" * 12, "~" * 40]
+    data = tokenize(write_jsonl(tmp_path / "a.jsonl", halves), "--no-eos", "--val-tokens", 0)
+    test = write_jsonl(tmp_path / "test.jsonl", [halves[0] + halves[1], "~" * 60])
+    for searched in (data, pack(data, tmp_path / "packed", "--seq-len", 64)):
+        findings, hits = search(searched, tmp_path / "hits", overlap=test, ngram=20)
+        assert [row for _, row, _ in hits] == [5]
+        assert [record["state"] for record in findings["records"]] == ["not_found", "found"]
+
+
+def leaks(question):
+    choices = " / ".join(CHOICES)
+    frames = ["{}", "He asked {} and left.", "Quiz\n{}\nNext", 'Say "{}"', "({})", "Q:{}\n\n", "  - {} "]
+    return [f"{frame.format(question)} {choices}" for frame in frames]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("byte-level", "byte-fallback", "wordpiece"),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "llama")),
+    ],
+)
+def test_a_short_record_is_matched_whole_wherever_it_stands(tmp_path, name):
+    if name == "gpt2":
+        from huggingface_hub import hf_hub_download
+
+        tokenizer = hf_hub_download(vocabularies.GPT2, "tokenizer.json")
+    elif name == "llama":
+        tokenizer = real("tokenizers/llama_sp_bpe.tokenizer.json")
+    else:
+        tokenizer = train(name, tmp_path / "tokenizer.json")
+    near_misses = [QUESTION, leaks(QUESTION.replace("Which", "What"))[0], " ".join(CHOICES), "Yes"]
+    source = write_jsonl(tmp_path / "a.jsonl", leaks(QUESTION) + near_misses)
+    data = Tokenize(tmp_path, tokenizer)(source, "--val-tokens", 0)
+    tests = [
+        write_jsonl(tmp_path / "questions.jsonl", [{"question": QUESTION, "choices": CHOICES}]),
+        write_jsonl(tmp_path / "texts.jsonl", ["Yes", QUESTION.replace("old", "new")]),
+    ]
+    findings, hits = search(data, tmp_path / "hits", overlap=tests, ngram=50)
+    assert [row for _, row, _ in hits] == list(range(1, len(leaks(QUESTION)) + 1))
+    assert [record["state"] for record in findings["records"]] == ["found", "too_short", "not_found"]
+    assert findings["records"][0]["whole"]
+    assert findings["first_hits"][0]["match"].lower().startswith(QUESTION[:-1].lower())
+
+    # A record of just one n-gram has other tokens at its ends in most of these.
+    length = len(data.tokenizer.encode(QUESTION, add_special_tokens=False).ids)
+    _, hits = search(data, tmp_path / "hits", overlap=write_jsonl(tmp_path / "one.jsonl", [QUESTION]), ngram=length)
+    assert [row for _, row, _ in hits] == list(range(1, len(leaks(QUESTION)) + 2))
+
+
+def test_frames_and_templates_do_not_match(chat_dataset, choice_dataset, tmp_path):
+    unseen = "ÿþ " * 8
+    chat = [{"messages": [{"role": "user", "content": unseen}, {"role": "assistant", "content": unseen}]}]
+    question = [{"question": unseen, "choices": ["ÿ", "þ"], "answer": 0}]
+    for data, records, leaked in ((chat_dataset, chat, conversations(120)), (choice_dataset, question, questions(23))):
+        findings, hits = search(data, tmp_path / "hits", overlap=write_jsonl(tmp_path / "t.jsonl", records), ngram=4)
+        assert (hits, findings["overlap"]["not_found"]) == ({}, 1)
+        findings, hits = search(data, tmp_path / "hits", overlap=write_jsonl(tmp_path / "t.jsonl", leaked[:9]))
+        assert findings["overlap"]["found"] == 9
+        assert {row for _, row, _ in hits} >= set(range(1, 10))
+
+
+def test_any_input_of_tokenize(dataset, texts, tmp_path):
+    leaked = [text for text in texts if len(text) > 300][:6]
+    folder = tmp_path / "tests"
+    write(folder / "a.jsonl.gz", gzip.compress(jsonl(leaked[:1])))
+    write(folder / "b.txt", leaked[1])
+    write_jsonl(folder / "c.jsonl", [{"instruction": "Go on.", "output": leaked[2]}])
+    pq.write_table(pa.table({"question": [leaked[3]], "choices": [["a", "b"]]}), folder / "d.parquet")
+    with Server() as server:
+        server.files = {"/e.jsonl": jsonl(leaked[4:5])}
+        result = run_json("find", dataset.path, "--overlap", folder, "--overlap", f"{server.url}/e.jsonl")
+    assert [item["kind"] for item in result["overlap"]["inputs"]] == ["text", "text", "chat", "choice", "text"]
+    assert [record["state"] for record in result["records"]] == ["found"] * 5
+
+    other = write_jsonl(tmp_path / "gsm.jsonl", [{"question": "How?", "answer": leaked[5]}])
+    error = run("find", dataset.path, "--overlap", other, code=1).stderr
+    assert "has question, answer" in error
+    assert "--prompt-field" in error
+    for flags in (("--text-field", "answer"), ("--prompt-field", "question", "--completion-field", "answer")):
+        assert run_json("find", dataset.path, "--overlap", other, *flags)["overlap"]["found"] == 1
+
+
+def test_the_test_split_is_the_default(dataset, texts, tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    splits = {"train": Dataset.from_dict({"text": texts[:3]}), "test": Dataset.from_dict({"text": texts[:2]})}
+    DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    arguments = ("find", dataset.path, "--overlap", tmp_path / "saved")
+    assert run_json(*arguments)["overlap"]["records"] == 2
+    assert run_json(*arguments, "--split", "train")["overlap"]["records"] == 3
+
+
+def test_every_record_is_counted_and_reported(dataset, texts, tmp_path):
+    lines = jsonl([max(texts, key=len), "ÿþ " * 20, "No", {"other": 1}]) + b'{"text": broken\n'
+    result = run("find", dataset.path, "--overlap", write(tmp_path / "t.jsonl", lines), "-o", tmp_path / "hits.jsonl")
+    assert "5 = 1 found + 1 not found + 1 too short + 2 unreadable" in result.stdout
+    assert "2 test records could not be read" in result.stderr
+    assert "Only verbatim text" in result.stdout
+    records = json.loads((tmp_path / "hits.jsonl.report.json").read_text())["records"]
+    assert [(record["row"], record["state"]) for record in records] == list(
+        enumerate(["found", "not_found", "too_short", "unreadable", "unreadable"], 1)
+    )
+    assert all(hit["records"] == [1] for hit in listed(tmp_path / "hits.jsonl").values())
+
+    for data, message in ((jsonl(["No"]), "too short"), (b"", "holds no record")):
+        assert (
+            message
+            in run(
+                "find", dataset.path, "--overlap", write(tmp_path / "u.jsonl", data), "-o", tmp_path / "u", code=1
+            ).stderr
+        )
+        assert not (tmp_path / "u.unfinished").exists()
+
+
+def test_a_stock_phrase_that_makes_many_hits_is_named(tokenize, tmp_path):
+    data = tokenize(write_jsonl(tmp_path / "a.jsonl", [f"{number}\n{'~' * 13}" for number in range(30)]))
+    printed = run("find", data.path, "--overlap", write_jsonl(tmp_path / "t.jsonl", ["ÿþ" * 9 + "~" * 13])).stdout
+    assert "'~~~~~~~~~~~~~' is in 30" in printed
