@@ -224,6 +224,26 @@ def test_a_loss_spike_and_an_anneal(tmp_path, texts):
     assert len(set(windows)) == len(windows)
 
 
+def test_a_leaked_benchmark_and_a_bad_site(tmp_path, texts):
+    asked = [f"Which {thing} did the ferryman of Zanzibar carry across on market day?" for thing in ("goat", "loom")]
+    unseen = "How many moons can be seen from the tallest lighthouse in Patagonia in winter?"
+    write_jsonl(tmp_path / "benchmark.jsonl", [{"question": text, "choices": ["a", "b"]} for text in (*asked, unseen)])
+    bad = [f"Quiz: {text} Answer below." for text in asked] + [f"Visit www.spam.example/{n} now" for n in range(9)]
+    write_jsonl(tmp_path / "crawl/a.jsonl", bad + texts[:600])
+    with pytest.warns(lmshard.LmshardWarning):
+        names = follow("A leaked benchmark and a bad site")
+    assert names["leaked_rows"] == [1, 2]
+    assert sorted(json.loads(line)["row"] for line in Path("bad.jsonl").read_text().splitlines()) == [*range(1, 12)]
+
+    data = lmshard.open("web")
+    unbroken = list(lmshard.Loader(data, seq_len=256, batch_size=4, epochs=1))[20:]
+    for batch, expected in zip(names["after"], unbroken, strict=True):
+        assert ((batch["targets"] == expected["targets"]) | (batch["targets"] == IGNORED)).all()
+    for word in ("Zanzibar", "spam.example"):
+        assert word in data.decode(scored(unbroken))
+        assert word not in data.decode(scored(names["after"]))
+
+
 def test_mmlu(tmp_path):
     records = questions(50)
     data = build("mmlu", write_jsonl(tmp_path / "in.jsonl", records))
