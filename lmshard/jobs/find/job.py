@@ -64,7 +64,6 @@ def find(options: FindOptions, observer: Observer) -> SearchOutcome:
         options,
         dataset=str(dataset.location),
         out=str(options.target) if options.out else None,
-        text=tuple(dict.fromkeys(options.text)),
         overlap=tuple(item.name for item in inputs),
     )
     test_digest = xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(test_set))

@@ -213,15 +213,16 @@ class _OverlapMatcher:
         return Excerpt.of(decode(document[low : end + CONTEXT_CHARACTERS]), len(before), len(decode(document[low:end])))
 
     def _longest_match(self, document: Array, record: int) -> tuple[int, int]:
-        """The longest range of tokens in which every n-gram is this record's."""
+        """The longest range in which every n-gram is this record's, within the first block that has one."""
         table = self._targets.ngrams
-        places = []
         for start in range(0, len(document), BLOCK):
             block = BlockHashes(document[start : start + BLOCK + table.length])
             hashes = block.of_all(table.length)
-            found, numbers = table.look_up(block.tokens, np.arange(len(hashes)), hashes)
-            places.append(start + found[self._targets.records[numbers] == record])
-        matches = np.concatenate(places)
+            places = np.flatnonzero(table.filter.passes(hashes))
+            places, numbers = table.look_up(block.tokens, places, hashes[places])
+            matches = start + places[self._targets.records[numbers] == record]
+            if len(matches):
+                break
         longest = max(np.split(matches, np.flatnonzero(np.diff(matches) > 1) + 1), key=len)
         return int(longest[0]), int(longest[-1]) + table.length
 
