@@ -74,11 +74,12 @@ def test_unpacked_and_packed(tmp_path, name):
     assert_plain_sets_agree(data, packed, excerpts(texts), tmp_path / "hits", 13, task_tokens=7000)
 
 
-@pytest.mark.parametrize("ngram", [1, 4, 30])
+@pytest.mark.parametrize("ngram", [1, 7, 13, 30])
 def test_other_lengths_across_blocks(dataset, texts, tmp_path, monkeypatch, ngram):
     for module in (grams, overlap_search):
         monkeypatch.setattr(module, "BLOCK", 257)
     monkeypatch.setattr(overlap_search, "_MOST_WAITING", 5000)
+    monkeypatch.setattr(grams, "_FEW_HASHES", 0)  # the filter of a large test set
     assert_plain_sets_agree(dataset, dataset, excerpts(texts), tmp_path / "hits", ngram)
 
 

@@ -71,6 +71,23 @@ def test_an_element_that_stays_held_is_replaced_alone(site, complete, detach):
     assert len(releases(site)) <= 3
 
 
+@EITHER_WAY
+def test_a_search(site, dataset, texts, tmp_path, detach):
+    packed = pack(dataset, tmp_path / "packed", "--seq-len", 32)
+    test = write_jsonl(tmp_path / "test.jsonl", texts[:20])
+    arguments = ("find", packed.path, "--overlap", test, "-o")
+    run(*arguments, tmp_path / "here/hits")
+    run(*arguments, tmp_path / "there/hits", *SLURM, *detach)
+    if detach:
+        assert run_json("status", tmp_path / "there/hits")["state"] == "running"
+        assert "still running" in run(*arguments, tmp_path / "there/hits", code=1).stderr
+        test.unlink()  # the successor needs only the work folder
+    site.drain()
+    assert site.arrays()
+    assert everything(tmp_path / "there") == everything(tmp_path / "here")
+    assert run_json("status", tmp_path / "there/hits")["overlap"]["found"] == 20
+
+
 def test_a_held_successor_is_released(site, complete):
     site.obstacle = lambda job: HELD if job.id == "2" and not releases(site) else None
     complete("--detach")
@@ -277,20 +294,3 @@ def test_appends(site, tokenize, tmp_path, flags, texts, detach, monkeypatch):
         site.drain()
     assert everything(there) == everything(here)
     assert len(run_json("inspect", there / "packed")["appends"]) == 1
-
-
-@EITHER_WAY
-def test_a_search(site, dataset, texts, tmp_path, detach):
-    packed = pack(dataset, tmp_path / "packed", "--seq-len", 32)
-    test = write_jsonl(tmp_path / "test.jsonl", texts[:20])
-    arguments = ("find", packed.path, "--overlap", test, "-o")
-    run(*arguments, tmp_path / "here/hits")
-    run(*arguments, tmp_path / "there/hits", *SLURM, *detach)
-    if detach:
-        assert run_json("status", tmp_path / "there/hits")["state"] == "running"
-        assert "still running" in run(*arguments, tmp_path / "there/hits", code=1).stderr
-        test.unlink()  # the successor needs only the work folder
-    site.drain()
-    assert site.arrays()
-    assert everything(tmp_path / "there") == everything(tmp_path / "here")
-    assert run_json("status", tmp_path / "there/hits")["overlap"]["found"] == 20

@@ -12,13 +12,14 @@ from lmshard.options.finding import LONGEST_NGRAM
 BLOCK = 1 << 15  # places that are hashed at once, so that their arrays stay in the CPU's cache
 _BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse modulo 2**64
 _HASHES_A_WORD = 2  # of a filter, at most
+_FEW_HASHES, _SLOTS_A_HASH = 1 << 15, 64
 _FEWEST_FILTER_BITS = 14
 _END = -1  # of a chain
 
 
 def _powers(base: int) -> Array:
     """From the first on, modulo 2**64."""
-    return np.cumprod(np.full(BLOCK + LONGEST_NGRAM, base, np.uint64))
+    return np.cumprod(np.full(BLOCK + 2 * LONGEST_NGRAM, base, np.uint64))
 
 
 _POWERS = _powers(_BASE)
@@ -34,11 +35,11 @@ class BlockHashes:
         np.multiply(tokens, _POWERS[: len(tokens)], out=self._sums[1:])
         np.cumsum(self._sums, out=self._sums)
 
-    def of_all(self, length: int) -> Array:
-        """Of the run at each place where one fits, up to BLOCK places."""
-        count = max(0, min(BLOCK, len(self.tokens) - length + 1))
-        hashes: Array = self._sums[length : length + count] - self._sums[:count]
-        hashes *= _INVERSE_POWERS[:count]
+    def of_all(self, length: int, first: int = 0, step: int = 1) -> Array:
+        """Of the run at every `step`th place from `first` where one fits, for BLOCK places."""
+        stop = max(0, min(first + BLOCK, len(self.tokens) - length + 1))
+        hashes: Array = self._sums[first + length : stop + length : step] - self._sums[first:stop:step]
+        hashes *= _INVERSE_POWERS[first:stop:step]
         return hashes
 
     def at(self, places: Array, length: int) -> Array:
@@ -46,7 +47,7 @@ class BlockHashes:
         return np.asarray(differences * _INVERSE_POWERS.take(places))
 
 
-def hashes_at(tokens: Array, places: Array, length: int) -> Array:
+def hashes_at(tokens: Array, places: Array | slice, length: int) -> Array:
     """Of the runs at these places of an array of any size."""
     blocks = (tokens[start : start + BLOCK + length] for start in range(0, len(tokens), BLOCK))
     return np.concatenate([np.zeros(0, np.uint64), *(BlockHashes(block).of_all(length) for block in blocks)])[places]
@@ -80,6 +81,22 @@ class HashFilter:
         return np.asarray((one << (below & 31)) | (one << ((below >> 5) & 31)))
 
 
+class SmallFilter:
+    """As `HashFilter`, in half the time, for so few hashes that a byte for each slot still fits the cache."""
+
+    def __init__(self, hashes: Array) -> None:
+        self._bits = max(_FEWEST_FILTER_BITS, (len(hashes) * _SLOTS_A_HASH).bit_length())
+        self._is_taken = np.zeros(1 << self._bits, bool)
+        self._is_taken[_top_bits(hashes, self._bits)] = True
+
+    def passes(self, hashes: Array) -> Array:
+        return self._is_taken.take(_top_bits(hashes, self._bits), mode="clip")
+
+
+def filter_for(hashes: Array) -> HashFilter | SmallFilter:
+    return SmallFilter(hashes) if len(hashes) < _FEW_HASHES else HashFilter(hashes)
+
+
 class Grams(NamedTuple):
     """Distinct runs, in the order in which they first occur. A run's number is its place here."""
 
@@ -108,7 +125,7 @@ class GramTable:
 
     def __init__(self, tokens: Array, grams: Grams, length: int) -> None:
         self.length = length
-        self.filter = HashFilter(grams.hashes)
+        self.filter = filter_for(grams.hashes)
         self._tokens = tokens
         self._grams = grams
         self._bits = len(grams.hashes).bit_length() + 1

@@ -16,7 +16,7 @@ from msgspec import Struct
 from lmshard.format.layout import Array
 from lmshard.jobs.find.decoding import REPLACEMENT
 from lmshard.jobs.find.documents import DocumentBatch, differs_from_previous
-from lmshard.jobs.find.grams import BLOCK, BlockHashes, Grams, GramTable, HashFilter, distinct_grams, hashes_at
+from lmshard.jobs.find.grams import BLOCK, BlockHashes, Grams, GramTable, distinct_grams, filter_for, hashes_at
 from lmshard.jobs.find.hits import CONTEXT_CHARACTERS, Excerpt, Hit, Matched, Matcher
 from lmshard.jobs.find.searched import Searched
 from lmshard.jobs.find.targets import ANCHOR_LENGTHS, TargetCounts, TargetFiles, WholeRecord
@@ -25,6 +25,7 @@ from lmshard.storage import Location, locate
 
 _RECORDS_LISTED = 10  # in a hit's line
 _PAIR_BITS = 40
+_LONGEST_STRIDE = 8
 _MOST_WAITING = 1 << 19  # candidates, before they are confirmed
 
 
@@ -50,13 +51,15 @@ class _Targets:
     def __init__(self, files: TargetFiles, ngram: int, dtype: np.dtype[Any]) -> None:
         arrays = files.ngrams()
         self.ngrams = GramTable(arrays.tokens, Grams(arrays.hashes, arrays.places), ngram)
+        self.stride = min(_LONGEST_STRIDE, max(1, ngram // 3))
+        self.seeds = filter_for(hashes_at(arrays.tokens, slice(None), ngram - self.stride + 1))
         self.ngram_count = len(arrays.hashes)
         self.wholes = files.wholes()
         self.records = np.append(arrays.first_records, np.array([whole.record for whole in self.wholes], np.int64))
         self.anchors = _anchors_by_length(self.wholes, dtype)
         shortest = min(ANCHOR_LENGTHS)  # one pass over a corpus finds where an anchor of any length may begin
         starts = np.array([whole.anchor[:shortest] for whole in self.wholes], dtype).ravel()
-        self.anchor_starts = HashFilter(hashes_at(starts, np.arange(0, len(starts), shortest), shortest))
+        self.anchor_starts = filter_for(hashes_at(starts, np.arange(0, len(starts), shortest), shortest))
 
 
 @functools.lru_cache(maxsize=1)
@@ -89,10 +92,14 @@ class _Prospects:
         self._pairs = np.zeros(0, np.int64)
         self._waiting = 0
 
-    def add(self, batch: DocumentBatch, places: Array, hashes: Array) -> None:
-        self._places.append(places)
-        self._hashes.append(hashes)
-        self._waiting += len(places)
+    def add(self, batch: DocumentBatch, start: int, block: BlockHashes, places: Array) -> None:
+        """Some places of the block that begins at `start`, in order."""
+        places = places[: places.searchsorted(min(BLOCK, len(block.tokens) - self.table.length + 1))]
+        hashes = block.at(places, self.table.length)
+        passing = np.flatnonzero(self.table.filter.passes(hashes))
+        self._places.append(start + places.take(passing))
+        self._hashes.append(hashes.take(passing))
+        self._waiting += len(passing)
         if self._waiting >= _MOST_WAITING:  # one document may be very long
             self._confirm(batch)
 
@@ -144,26 +151,29 @@ class _OverlapMatcher:
         ngrams = _Prospects(targets.ngrams)
         anchors = [_Prospects(found.table) for found in targets.anchors]
         continues = _continues_a_run(batch)
-        reach = BLOCK + max(length, *ANCHOR_LENGTHS)
+        reach = BLOCK + max(length + targets.stride, *ANCHOR_LENGTHS)
         for start in range(0, len(batch.tokens), BLOCK):
             block = BlockHashes(batch.tokens[start : start + reach])
             its_runs = continues[start : start + reach]
-            hashes = block.of_all(length)
-            places = _worth_a_look(targets.ngrams.filter.passes(hashes), its_runs, length)
-            ngrams.add(batch, start + places, hashes.take(places))
-            if not anchors:
-                continue
-            passes = targets.anchor_starts.passes(block.of_all(min(ANCHOR_LENGTHS)))
-            anchor_places = _worth_a_look(passes, its_runs, max(ANCHOR_LENGTHS))
-            for candidates in anchors:
-                table = candidates.table
-                places = anchor_places[anchor_places + table.length <= len(block.tokens)]
-                hashes = block.at(places, table.length)
-                passes = table.filter.passes(hashes)
-                candidates.add(batch, start + places[passes], hashes[passes])
+            ngrams.add(batch, start, block, self._seeded_places(block, its_runs))
+            if anchors:
+                passes = targets.anchor_starts.passes(block.of_all(min(ANCHOR_LENGTHS)))
+                places = _worth_a_look(passes, _repeats(its_runs, max(ANCHOR_LENGTHS)))
+                for prospects in anchors:
+                    prospects.add(batch, start, block, places)
         documents, numbers = ngrams.confirmed(batch)
         wholes = np.array(self._whole_records(batch, anchors), np.int64).reshape(-1, 2)
         return np.append(documents, wholes[:, 0]), np.append(numbers, targets.ngram_count + wholes[:, 1])
+
+    def _seeded_places(self, block: BlockHashes, continues: Array) -> Array:
+        """Where an n-gram may begin. Those at `stride` neighbouring places share a shorter run, which is their seed."""
+        length, stride = self._targets.ngrams.length, self._targets.stride
+        passes = self._targets.seeds.passes(block.of_all(length - stride + 1, stride - 1, stride))
+        firsts = _worth_a_look(passes, _repeats(continues, length + stride - 1)[::stride]) * stride
+        places = np.empty(len(firsts) * stride, np.int64)
+        for offset in range(stride):
+            places[offset::stride] = firsts + offset
+        return places
 
     def _whole_records(self, batch: DocumentBatch, anchors: list[_Prospects]) -> list[tuple[int, int]]:
         """Each document, and each short record whose anchor and whose texts it holds."""
@@ -189,7 +199,7 @@ class _OverlapMatcher:
     def _matched(self, places: Array, targets: Array) -> Iterable[tuple[int, list[int], Matched]]:
         """For each origin's place, the records that it matched, the closest first, and the keys of its line."""
         ngrams = np.bincount(places[targets < self._targets.ngram_count], minlength=places.max(initial=0) + 1).tolist()
-        pairs, counts = np.unique(_paired(places, self._targets.records[targets]), return_counts=True)
+        pairs, counts = _counted(_paired(places, self._targets.records.take(targets)))
         places, records = _unpaired(pairs)
         ranked = records[np.lexsort((records, -counts, places))].tolist()
         starts = np.flatnonzero(differs_from_previous(places))
@@ -201,12 +211,12 @@ class _OverlapMatcher:
             yield place, listed, matched
 
     def _excerpt(self, document: Array, target: int) -> Excerpt:
-        decode = self._searched.dataset.decode
         if target >= self._targets.ngram_count:
             assert self._decoder
             (text,) = self._decoder.decode(document, np.array([0, len(document)]))
             wanted = self._targets.wholes[target - self._targets.ngram_count].texts[0]
             return Excerpt.of(text, text.index(wanted), text.index(wanted) + len(wanted))
+        decode = self._searched.dataset.decode
         start, end = self._longest_match(document, self._targets.records[target])
         low = max(0, start - CONTEXT_CHARACTERS)
         before = decode(document[low:start]).rstrip(REPLACEMENT)  # the match may begin within a character
@@ -234,16 +244,18 @@ def _continues_a_run(batch: DocumentBatch) -> Array:
     return continues
 
 
-def _worth_a_look(passes: Array, continues: Array, length: int) -> Array:
-    """The places that pass, but for those whose `length` tokens are the same as at the place before.
-
-    Indentation and rules are long runs of one token, and can be half of a corpus.
-    """
+def _repeats(continues: Array, length: int) -> Array:
+    """For each place, whether its `length` tokens are the same as those at the place before."""
     repeats, covered = continues, 1
     while covered < length:
         step = min(covered, length - covered)
         repeats = repeats[:-step] & repeats[step:]
         covered += step
+    return repeats
+
+
+def _worth_a_look(passes: Array, repeats: Array) -> Array:
+    """Indentation and rules are long runs of one token, and can be half of a corpus. One look at each is enough."""
     count = min(len(passes), len(repeats))
     passes[:count] &= ~repeats[:count]
     return np.flatnonzero(passes)
@@ -256,6 +268,13 @@ def _paired(firsts: Array, seconds: Array) -> Array:
 
 def _unpaired(pairs: Array) -> tuple[Array, Array]:
     return pairs >> _PAIR_BITS, pairs & ((1 << _PAIR_BITS) - 1)
+
+
+def _counted(values: Array) -> tuple[Array, Array]:
+    """The distinct values and their counts. Equal ones are mostly neighbours, so few need sorting."""
+    starts = np.flatnonzero(differs_from_previous(values))
+    distinct, which = np.unique(values[starts], return_inverse=True)
+    return distinct, np.bincount(which, np.diff(starts, append=len(values))).astype(np.int64)
 
 
 def _distinct(values: Array) -> Array:

@@ -57,6 +57,7 @@ def search(options: FindOptions, searched: Searched, stages: Stages) -> tuple[Fi
     else:
         query = OverlapQuery(str(folder), options.ngram)
         counts = _make_targets(searched, options.ngram, stages)
+        searched.dataset.decode([])  # loads the tokenizer once, for the summary and for forked workers' excerpts
 
     shares = _shares(options, searched, stages)
     assignments = []

@@ -7,7 +7,7 @@ as text, in the documents that hold an anchor: a run of tokens from its middle.
 
 import io
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -15,6 +15,7 @@ import numpy as np
 from msgspec import Struct
 
 from lmshard.encode.engine import FAST, Engine
+from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.layout import Array
 from lmshard.format.recipe import tokenize_recipe
@@ -153,7 +154,7 @@ class _TargetMaker:
                 if changed and len(ids) >= self._ngram:
                     sequences.append((text.record, ids[: changed + self._ngram - 1]))
         sequences.sort(key=lambda sequence: sequence[0])  # so that an n-gram first occurs in its first record
-        self._tokens.append(np.array([token for _, ids in sequences for token in ids], self._dtype))
+        self._tokens.append(np.fromiter(chain.from_iterable(ids for _, ids in sequences), self._dtype))
         self._lengths += [len(ids) for _, ids in sequences]
         self._records += [record for record, _ in sequences]
 
@@ -183,6 +184,8 @@ class _TargetMaker:
 
     def ngram_arrays(self) -> NgramArrays:
         tokens = np.concatenate(self._tokens)
+        if len(tokens) > np.iinfo(np.int32).max:
+            raise LmshardError(f"The test set has {len(tokens):,} tokens, too many for one search. Search it in parts.")
         lengths = np.array(self._lengths, np.int64)
         ends = np.repeat(np.cumsum(lengths), lengths)
         places = np.flatnonzero(np.arange(len(tokens)) + self._ngram <= ends)
@@ -193,7 +196,8 @@ class _TargetMaker:
         pairs = np.sort(owners[places] * count + numbers)
         records, numbers = np.divmod(pairs[differs_from_previous(pairs)], count)
         first_records = owners[grams.places]
-        return NgramArrays(tokens, grams.hashes, grams.places, first_records, records, numbers)
+        narrowed = (array.astype(np.int32) for array in (grams.places, first_records, records, numbers))
+        return NgramArrays(tokens, grams.hashes, *narrowed)
 
 
 def _anchor(ids: Ids, other_forms: list[Ids]) -> Ids:
