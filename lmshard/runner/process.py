@@ -1,6 +1,8 @@
 """Start and set up lmshard's own processes. A caller's environment and signal handlers are never changed."""
 
+import atexit
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -8,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM}
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -16,6 +19,9 @@ def become_driver() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's polite end is cleaned up after too
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     use_no_thread_pools()
+    # Most objects are modules and tokenizers, which last. Searching them for cycles costs a short run 0.1 s.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
 
 
 def use_no_thread_pools() -> None:
