@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from lmshard.api.work import Result
 from lmshard.display.phrases import counted, duration, safe, short
 from lmshard.format.layout import has_masks
+from lmshard.format.manifest import SMALL_TOKENS
 
 _SOURCES_SHOWN = 10
 _APPENDS_SHOWN = 10
@@ -41,11 +42,13 @@ def _summary(result: Result) -> Iterator[tuple[str, str]]:
     if not accounting:
         yield "type", f"{result['dtype']} (a bare folder: no index, tokenizer or accounting)"
         return
+    if result["where"]:
+        yield "where", f"{result['where']:.200}"
     yield "records", _records(accounting)
     if accounting["notes"]:
         yield "noted", _reasons(accounting["notes"])
     if result.get("copy_share") is not None:
-        yield "copies", _copies(result["copy_share"])
+        yield "copies", _copies(result)
     if has_masks(result["kind"]):
         yield "trained", f"{result['trained_share']:.1%} of the tokens"
     if packing:
@@ -66,10 +69,14 @@ def _records(accounting: Result) -> str:
     return text
 
 
-def _copies(share: float) -> str:
+def _copies(result: Result) -> str:
+    share = result["copy_share"]
+    text = f"about {share:.1%} of the documents" if share >= 0.001 else "under 0.1% of the documents"
     if share == 0:
-        return "none found"
-    return f"about {share:.1%} of the documents" if share >= 0.001 else "under 0.1% of the documents"
+        text = "none found"
+    if result["appends"] and result["tokens"] > SMALL_TOKENS:
+        text += " within each run; appended files were not compared with earlier ones"
+    return text
 
 
 def _packing_rows(packing: Result) -> list[tuple[str, str]]:

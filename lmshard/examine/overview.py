@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lmshard.format.manifest import Manifest
+from lmshard.format.recipe import tokenize_recipe
 from lmshard.format.totals import additions
 from lmshard.format.writing import check_index
 from lmshard.jobs.tokenize.copy_share import copy_share
@@ -34,6 +35,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "tokens": tokens,
         "trained_share": trained / max(1, tokens),
         "splits": {name: dict(splits[name]) for name in sorted(splits)},
+        "where": tokenize_recipe(manifest["options"]).where,
         "accounting": manifest["accounting"],
         "packing": manifest["packing"],
         "appends": additions(manifest),

@@ -13,6 +13,8 @@ from lmshard.format.stored import Malformed, require, require_type
 from lmshard.storage import Location
 
 FORMAT_VERSION = 2  # the latest that is read; `format_version_of` says which is written
+# The copies in a dataset of up to so many tokens are counted whenever asked, so it stores no `copy_share`.
+SMALL_TOKENS = 1 << 22
 # The keys that not every release wrote, each with the value that describes a dataset from before it.
 ADDED_KEYS: dict[str, Any] = {}
 

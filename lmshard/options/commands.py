@@ -170,7 +170,7 @@ class TokenizeOptions(ShardingOptions):
     where: str | None = option(
         Expression(), None, "Keep the records for which it is true: \"score >= 3 and lang == 'en'\"."
     )
-    dedup: bool = option(Switch(), False, "Keep only the first of each set of equal documents.")
+    dedup: bool = option(Switch(negatable=True), False, "Keep only the first of each set of equal documents.")
     val_tokens: int | None = option(Count(0), None, "Of shard 0; 0 for none.", otherwise="1%, one shard at most")
     val_from: ValFrom = option(
         OneOf(ValFrom), "sample", "By content hash over the whole corpus, or its first documents."

@@ -62,6 +62,8 @@ class FindOptions(RunOptions):
         ReportOptions.__post_init__(self)  # RunOptions would insist on -o
         if bool(self.text) == bool(self.overlap):
             raise OptionError("Give either --text, with a string to find, or --overlap, with a test set.")
+        if self.out == "-":
+            raise OptionError("-o takes the name of a file, such as hits.jsonl, and cannot write to standard output.")
         if not self.out and self.executor != "local":
             raise OptionError("Missing option -o / --out: on a cluster, name a file in a folder that all nodes see.")
         if self.detach and self.executor != "slurm":

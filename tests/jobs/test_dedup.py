@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import lmshard
+from lmshard.cli import reports
 from lmshard.jobs.tokenize import copies, copy_share
 from lmshard.jobs.tokenize.dedup import keys, rounds
 from lmshard.runner import task
@@ -49,7 +50,7 @@ def test_validation_inputs_keep_their_documents(tokenize, texts, tmp_path):
     sources = (write_jsonl(tmp_path / "a.jsonl", train), "--val-input", write_jsonl(tmp_path / "b.jsonl", val))
     shared = [row for row, text in enumerate(train, 1) if text in val]
     tokenize(*sources)
-    assert f"Training has {len(shared)} records that --val-input has too" in tokenize.result.stderr
+    assert f"Training has {len(shared)} documents that --val-input has too" in tokenize.result.stderr
     assert f"a.jsonl, row {shared[0]}." in tokenize.result.stderr
     data = tokenize(*sources, "--dedup")
     assert (rows(data), rows(data, "val")) == (first_rows(train, val), first_rows(val))
@@ -108,6 +109,9 @@ def test_turns_masks_and_notes(tokenize, tmp_path):
     assert whole.manifest["accounting"]["notes"] == {"partial_weight": 1}
     assert turns.manifest["accounting"]["notes"] == {"partial_weight": 1, "repeated_turn": 1}
     assert turns.manifest["accounting"]["skipped"] == {"duplicate": 3}
+    tokenize(source, *flags[:2], "--per-turn", "--val-input", write_jsonl(tmp_path / "b.jsonl", [chat("a", "b")]))
+    assert "Training has 3 documents that --val-input has too" in tokenize.result.stderr
+    assert "About 60% of the documents" in tokenize.result.stderr
     for data in (whole, turns):
         run("verify", data.path, "--against-source", 9)
 
@@ -146,7 +150,8 @@ def test_a_stop_at_any_task_resumes_on_other_workers(tokenize, texts, tmp_path, 
 @pytest.mark.parametrize("large", [False, True])
 def test_the_share_of_copies_is_reported(tokenize, texts, tmp_path, monkeypatch, large):
     if large:
-        monkeypatch.setattr(copy_share, "SMALL_TOKENS", 1000)
+        for module in (copy_share, reports):
+            monkeypatch.setattr(module, "SMALL_TOKENS", 1000)
     data = tokenize(write_jsonl(tmp_path / "a.jsonl", texts[:75] + texts[:25]))
     assert (
         "About 25% of the documents are copies of others. To keep one of each, pass --dedup" in tokenize.result.stderr
@@ -156,6 +161,7 @@ def test_the_share_of_copies_is_reported(tokenize, texts, tmp_path, monkeypatch,
     tokenize(write_jsonl(tmp_path / "b.jsonl", texts[100:195] + texts[100:105]), "--append", out=data.path)
     assert "warning" not in tokenize.result.stderr
     assert run_json("inspect", data.path)["copy_share"] == 0.15
+    assert ("were not compared" in run("inspect", data.path).stdout) == large
 
 
 @pytest.mark.parametrize("seed", range(3))

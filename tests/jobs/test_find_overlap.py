@@ -210,3 +210,23 @@ def test_a_stock_phrase_that_makes_many_hits_is_named(tokenize, tmp_path):
     data = tokenize(write_jsonl(tmp_path / "a.jsonl", [f"{number}\n{'~' * 13}" for number in range(30)]))
     printed = run("find", data.path, "--overlap", write_jsonl(tmp_path / "t.jsonl", ["ÿþ" * 9 + "~" * 13])).stdout
     assert "'~~~~~~~~~~~~~' is in 30" in printed
+
+
+def test_the_edges_of_short_texts(tokenize, tmp_path):
+    prime = "Which of these is a prime?"
+    documents = [f'He asked "{QUESTION}"?! and left.', f"{prime} 21, 49 or 67", f"{prime} 1, 2 or 4"]
+    data = tokenize(write_jsonl(tmp_path / "a.jsonl", documents), "--val-tokens", 0)
+    chat = write_jsonl(tmp_path / "chat.jsonl", [{"prompt": QUESTION[2:-2], "completion": "not there " * 40}])
+    ngram = len(data.tokenizer.encode(QUESTION[2:-2]).ids)
+    assert [row for _, row, _ in search(data, tmp_path / "hits", overlap=chat, ngram=ngram)[1]] == [1]
+    quiz = write_jsonl(tmp_path / "quiz.jsonl", [{"question": prime, "choices": ["1", "2", "4"]}])
+    assert [row for _, row, _ in search(data, tmp_path / "hits", overlap=quiz, ngram=40)[1]] == [3]
+
+
+def test_slips_that_would_spoil_a_search(dataset, tmp_path):
+    lines = write(tmp_path / "tests/a.txt", f"{QUESTION}\nAnd what is the second question?\n")
+    assert "--separator" in run("find", dataset.path, "--overlap", lines).stderr
+    assert "warning" not in run("find", dataset.path, "--overlap", lines, "--separator", "\\n").stderr
+    inside = run("find", dataset.path, "--overlap", lines.parent, "-o", lines.parent / "hits.jsonl", code=1)
+    assert "lies in the test set's folder" in inside.stderr
+    assert "standard output" in run("find", dataset.path, "--text", "a", "-o", "-", code=2).stderr

@@ -200,6 +200,11 @@ def test_cells(tmp_path):
 def test_dates_that_would_sort_wrongly_as_text(tmp_path, form):
     path = save(tmp_path / form, [{"text": "a", "day": day} for day in ("2025", "2023-12", "", "31/01/2020")])
     assert read(path, "day >= '2024-01-01'") == ([1], {"filtered": 2, "where_misfit": 1})
+    iso = save(tmp_path / f"iso-{form}", [{"text": "a", "day": "2024-03-05"}])
+    for written in ("31/01/2024", "2024-2-1", "2024/02/01", "1.2.2024"):
+        assert read(iso, f"day < '{written}'") == ([], {"where_misfit": 1})
+    slashed = save(tmp_path / f"slashed-{form}", [{"text": "a", "day": "2024/01/05"}])
+    assert read(slashed, "day < '2024/02/01'") == ([1], {})
 
 
 def test_plain_text_and_wet(tmp_path):

@@ -42,6 +42,12 @@ class SearchFiles:
                 if not is_url(name) and str(locate(name).resolved()) in existing:
                     raise LmshardError(f"{name} is a test file or a source of the dataset. Choose another -o.")
 
+    def refuse_test_folders(self, named: Iterable[str]) -> None:
+        """The next search would read the list as a test file."""
+        for name in named:
+            if not is_url(name) and f"{self.hits.parent.resolved()}/".startswith(f"{locate(name).resolved()}/"):
+                raise LmshardError(f"{self.hits} lies in the test set's folder, {name}. Choose another -o.")
+
     def refuse_strangers(self) -> None:
         stored = self._stored()
         if stored is None and self.report.exists():

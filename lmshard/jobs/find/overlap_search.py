@@ -5,6 +5,7 @@ its n-grams, since a common phrase may be in thousands of records and in million
 """
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
@@ -192,7 +193,7 @@ class _OverlapMatcher:
         for document, text in zip(in_order, texts):
             for place in candidates[document]:
                 wanted = self._targets.wholes[place].texts
-                if wanted[0] in text and all(other in text for other in wanted[1:]):
+                if wanted[0] in text and all(_stands_apart(other, text) for other in wanted[1:]):
                     held.append((document, place))
         return held
 
@@ -235,6 +236,13 @@ class _OverlapMatcher:
                 break
         longest = max(np.split(matches, np.flatnonzero(np.diff(matches) > 1) + 1), key=len)
         return int(longest[0]), int(longest[-1]) + table.length
+
+
+def _stands_apart(wanted: str, text: str) -> bool:
+    """The choice "1" is not in "21". Only ASCII counts, since other scripts may have no spaces between words."""
+    before = "(?<![A-Za-z0-9])" if wanted[:1].isascii() and wanted[:1].isalnum() else ""
+    after = "(?![A-Za-z0-9])" if wanted[-1:].isascii() and wanted[-1:].isalnum() else ""
+    return wanted in text and re.search(before + re.escape(wanted) + after, text) is not None
 
 
 def _continues_a_run(batch: DocumentBatch) -> Array:

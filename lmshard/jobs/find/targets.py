@@ -137,6 +137,8 @@ class _TargetMaker:
             lengths = [len(text.ids) for text in texts]
             self.counts.tokens += sum(lengths)
             long_texts += [text for text in texts if len(text.ids) >= self._ngram]
+            if len(texts) > 1:  # a text with few n-grams may lose them all to what stands beside it in a document
+                short_records += [[text] for text in texts if 0 <= len(text.ids) - self._ngram < EDGE_TOKENS]
             if max(lengths, default=0) >= self._ngram + EDGE_TOKENS:
                 self.counts.short_texts += sum(length < self._ngram for length in lengths)
             elif sum(lengths) >= FEWEST_WHOLE_TOKENS:

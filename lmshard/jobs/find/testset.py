@@ -90,6 +90,11 @@ def read_test_set(inputs: list[Input], options: FindOptions, observer: Observer)
             raise LmshardError(f"No record of {item.name} can be read: {reader.first_fault}. {_NAME_THE_FIELDS}.")
         if reader.first_fault:
             faults.append(f"{item.name}, {reader.first_fault}")
+        if reader.is_one_text_of_lines(records):
+            observer.warn(
+                f"{item.name} is read as one test record, of several lines. If each line is a record, pass "
+                "--separator '\\n', or short ones will not be found."
+            )
         notes += reader.notes
         test_set.sources.append(item.name)
         test_set.kinds.append(reader.kind)
@@ -140,13 +145,20 @@ class _TestFileReader:
         self.notes: Counter[str] = Counter()
         self._options = options
         self._number = number
+        self._format: str | None = None
         self._chat = ChatSettings((), (), "assistant", None, fields=ChatFields.named_by(options))
         self._choice = _choice_fields(options)
         self._passages = passage_fields(self._choice, options.context_field)
 
     def read(self, item: Input) -> Iterator[SoughtRecord]:
-        for batch in Records(item, Unit([item]), self._reading()):
+        records = Records(item, Unit([item]), self._reading())
+        for batch in records:
+            self._format = records.format
             yield from self._records(batch)
+
+    def is_one_text_of_lines(self, records: list[SoughtRecord]) -> bool:
+        is_whole_file = self._format == "text" and self._options.separator is None
+        return is_whole_file and any("\n" in text.strip() for record in records for text in record.texts)
 
     def _reading(self) -> Reading:
         options = self._options

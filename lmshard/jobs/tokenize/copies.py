@@ -1,6 +1,6 @@
 """For a run without --dedup: how much of the corpus is copies, and how much of training is in validation too.
 
-Both come from the content hashes in the parts' indexes, so no token is read.
+Both come from the content hashes in the parts' indexes, so no token is read, except with --per-turn.
 """
 
 import math
@@ -11,12 +11,13 @@ from msgspec import Struct
 
 from lmshard.encode.documents import HASH_END
 from lmshard.format.layout import Array
-from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, in_groups, record_starts
+from lmshard.jobs.tokenize.digests import digests_of
+from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, in_groups
 from lmshard.jobs.tokenize.validation import Division
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
 
-_SAMPLE = 1 << 15  # records, about. A smaller corpus is counted exactly.
+_SAMPLE = 1 << 15  # documents, about. A smaller corpus is counted exactly.
 _FEW_GROUPS = 4  # are read by the driver, sooner than a cluster would start a worker
 
 
@@ -26,13 +27,13 @@ class Origin(NamedTuple):
 
 
 class Copies(Struct):
-    share: float  # of the records
-    in_validation: int  # training records that equal one there
+    share: float  # of the documents
+    in_validation: int  # training documents that equal one there
     first_in_validation: Origin | None
 
 
 class Sampled(Struct):
-    records: int
+    documents: int
     sampled: int  # of those, with a hash under the bound
     hashes: list[int]  # the distinct ones of those
     in_validation: int
@@ -44,18 +45,19 @@ class SampleHashes(Struct, frozen=True):
     slices: list[Slice]
     bound: int
     val: list[Slice]  # to compare with
+    per_turn: bool
 
     def run(self, report: Report) -> Sampled:
         result = Sampled(0, 0, [], 0, None)
-        val_hashes = np.sort(np.concatenate([[-1], *(self._records(piece)["content_hash"] for piece in self.val)]))
+        val_hashes = np.sort(np.concatenate([[-1], *(self._entries(piece)["content_hash"] for piece in self.val)]))
         sample = []
         for piece in self.slices:
-            records = self._records(piece)
-            hashes = records["content_hash"]
-            result.records += len(records)
+            entries = self._entries(piece)
+            hashes = entries["content_hash"]
+            result.documents += len(entries)
             sample.append(hashes[hashes < self.bound])
             if self.val:
-                shared = records[val_hashes.take(val_hashes.searchsorted(hashes), mode="clip") == hashes]
+                shared = entries[val_hashes.take(val_hashes.searchsorted(hashes), mode="clip") == hashes]
                 result.in_validation += len(shared)
                 if len(shared) and result.first_in_validation is None:
                     result.first_in_validation = Origin(*shared[["file", "row"]][0].item())
@@ -63,28 +65,30 @@ class SampleHashes(Struct, frozen=True):
         result.hashes = np.unique(np.concatenate(sample)).tolist()
         return result
 
-    def _records(self, piece: Slice) -> Array:
-        """The documents of one record share its hash."""
-        entries = Part(self.store, piece.part).entries(piece)
-        starts = record_starts(entries)
-        return entries if len(starts) == len(entries) else entries[starts]
+    def _entries(self, piece: Slice) -> Array:
+        part = Part(self.store, piece.part)
+        entries = part.entries(piece)
+        if self.per_turn:  # a turn has the hash of its whole conversation, so one of its own is made
+            digests = digests_of(part.tokens, entries["start"], entries["end"])
+            entries["content_hash"] = digests.view("<i8")[::2] % HASH_END
+        return entries
 
 
-def survey_copies(store: PartStore, division: Division, may_share: bool, stages: Stages) -> Copies:
-    """Validation `may_share` text with training unless it was chosen by hash."""
+def survey_copies(store: PartStore, division: Division, by_hash: bool, per_turn: bool, stages: Stages) -> Copies:
+    """Validation that was chosen `by_hash` shares no record with training, though it may share a turn."""
     documents = sum(piece.documents for piece in [*division.train, *division.val])
     if not documents:
         return Copies(0, 0, None)
     bound = min(HASH_END, HASH_END * _SAMPLE // documents)
-    to_compare = division.val if may_share else []
-    works = [SampleHashes(store, group, bound, to_compare) for group in in_groups(division.train)]
+    to_compare = [] if by_hash and not per_turn else division.val
+    works = [SampleHashes(store, group, bound, to_compare, per_turn) for group in in_groups(division.train)]
     here = len(works) <= _FEW_GROUPS
-    works += [SampleHashes(store, group, bound, []) for group in in_groups(division.val)]
+    works += [SampleHashes(store, group, bound, [], per_turn) for group in in_groups(division.val)]
     weights = [sum(piece.documents for piece in work.slices) * store.columns.itemsize for work in works]
     assignments = [Assignment(work, weight, here=here) for work, weight in zip(works, weights)]
     found = list(stages.run("copies", assignments, Sampled))
     share = estimated_share(
-        records=sum(some.records for some in found),
+        documents=sum(some.documents for some in found),
         sampled=sum(some.sampled for some in found),
         distinct=len(set().union(*(some.hashes for some in found))),
         rate=bound / HASH_END,
@@ -93,13 +97,13 @@ def survey_copies(store: PartStore, division: Division, may_share: bool, stages:
     return Copies(share, sum(some.in_validation for some in found), first)
 
 
-def estimated_share(records: int, sampled: int, distinct: int, rate: float) -> float:
+def estimated_share(documents: int, sampled: int, distinct: int, rate: float) -> float:
     """A sample by hash takes each text with all its copies, or not at all.
 
     The share within the sample is exactly 0 for a corpus without copies. But it goes wrong if a few texts make up much
     of the corpus, and the sample is then far from its expected size. The distinct texts are sampled fairly even so.
     """
-    expected = records * rate
+    expected = documents * rate
     if sampled and abs(sampled - expected) <= 4 * math.sqrt(expected):
         return 1 - distinct / sampled
-    return max(0, 1 - max(1, distinct / rate) / records)
+    return max(0, 1 - max(1, distinct / rate) / documents)

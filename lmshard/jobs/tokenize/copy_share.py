@@ -2,20 +2,15 @@
 
 import numpy as np
 
-from lmshard.format.manifest import Contents, Manifest
+from lmshard.format.manifest import SMALL_TOKENS, Contents, Manifest
 from lmshard.jobs.tokenize.dedup.keys import OF_DOCUMENT, first_equals, keys_of_shard
 from lmshard.storage import Location
 
-# A dataset of up to so many tokens is counted in a moment whenever asked, so its manifest stores no estimate.
-SMALL_TOKENS = 1 << 22
-
 
 def copy_share(root: Location, manifest: Manifest) -> float | None:
-    """None for a packed dataset, and for a large one of a release that made no estimate."""
-    if manifest["packing"]:
+    """None for a packed or deduplicated dataset, and for a large one of a release that made no estimate."""
+    if manifest["packing"] or manifest["options"].get("dedup"):
         return None
-    if manifest["options"].get("dedup"):
-        return 0.0
     if manifest["accounting"]["tokens"] > SMALL_TOKENS:
         return manifest.get("copy_share")
     keys = np.concatenate(

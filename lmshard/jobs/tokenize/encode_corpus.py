@@ -1,6 +1,7 @@
 """The encode stage: from inputs to slices of parts, and the accounting."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -105,6 +106,7 @@ class _CorpusEncoder:
         train = self._encode("encode", plan.inputs, 0, plan.limits)
         if plan.base and self._ledger.full:
             raise BadInput(plan.past_limits)
+        skipped_in_training = Counter(self._ledger.accounting()["skipped"] if train else {})
         val = self._encode("encode-val", plan.val_inputs, len(plan.inputs), Limits())
         for warning in self._ledger.warnings:
             self._stages.observer.warn(warning)
@@ -112,9 +114,10 @@ class _CorpusEncoder:
         self._check_bad_records(accounting)
         # An append may find nothing to keep. Its inputs are recorded all the same, so that the next passes over them.
         if not plan.base and (not train or (plan.val_inputs and not val)):
-            skipped = ", ".join(f"{count:,} {reason}" for reason, count in accounting["skipped"].items()) or "none"
+            counts = Counter(accounting["skipped"]) - skipped_in_training
+            skipped = ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or "none"
             suspects = "the files, --text-field, --skip-docs and --max-tokens"
-            if FILTERED in accounting["skipped"]:
+            if FILTERED in counts:
                 suspects = f'--where "{plan.recipe.where:.200}"; then {suspects}'
             raise BadInput(
                 f"No documents are left of {'--val-input' if train else 'the input'} (records skipped: {skipped}). "

@@ -85,7 +85,7 @@ def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
         manifest = commit(options.target, workspace, contents, shards, _files(plan))
     if splits.copies:
         warn_of_copies(splits.copies, plan, stages.observer)
-    _warn_of_records(corpus, options.target / plan.bad_records, stages.observer)
+    _warn_of_records(corpus, options.target / plan.bad_records, recipe.per_turn, stages.observer)
     if not shards:
         stages.observer.warn("No document is left of the new files. They count as held, and will not be read again.")
     return manifest
@@ -174,9 +174,9 @@ def _tokenizer_entry(plan: TokenizePlan) -> TokenizerEntry:
     }
 
 
-def _warn_of_records(corpus: Corpus, listing: Location, observer: Observer) -> None:
+def _warn_of_records(corpus: Corpus, listing: Location, per_turn: bool, observer: Observer) -> None:
     skipped, notes = corpus.accounting["skipped"], corpus.accounting["notes"]
-    noted = "record" if "extra_documents" in corpus.accounting else "document"  # notes count records
+    noted = "record" if per_turn else "document"  # notes count records
     for reason, count in (skipped | notes).items():
         if notice := notice_of(reason):
             subject = counted(count, noted) if reason in notes else f"Skipped {counted(count, 'record')} that"

@@ -30,7 +30,8 @@ def make_splits(plan: TokenizePlan, corpus: Corpus, old: Manifest | None, store:
     is_from_head = plan.recipe.val_from == "head"
     if not plan.recipe.dedup:
         division = _divide(plan, corpus, store, stages)
-        copies = survey_copies(store, division, bool(plan.val_inputs) or is_from_head, stages)
+        by_hash = not plan.val_inputs and not is_from_head
+        copies = survey_copies(store, division, by_hash, plan.recipe.per_turn, stages)
         return Splits(division.train, division.val, corpus.accounting, copies)
 
     old_shards = [shard for shard in old["shards"] if shard["number"]] if old else []
@@ -61,9 +62,9 @@ def warn_of_copies(copies: Copies, plan: TokenizePlan, observer: Observer) -> No
     if first := copies.first_in_validation:
         flag = "--val-input" if plan.val_inputs else "validation"
         observer.warn(
-            f"Training has {counted(copies.in_validation, 'record')} that {flag} has too, so the validation loss will "
-            f"look better than it is. The first is {plan.all_inputs[first.file].name}, row {first.row}. Pass --dedup "
-            "to leave them out."
+            f"Training has {counted(copies.in_validation, 'document')} that {flag} has too, so the validation loss "
+            f"will look better than it is. The first is {plan.all_inputs[first.file].name}, row {first.row}. Pass "
+            "--dedup to leave them out."
         )
 
 
@@ -84,7 +85,7 @@ def _divide(plan: TokenizePlan, corpus: Corpus | Deduplicated, store: PartStore,
             return division
     stages.observer.warn(
         f"The corpus ({tokens:,} tokens) is too small to split, so there is no validation shard and all of it is for "
-        "training. Lower --val-tokens, or pass --val-tokens 0 to say that this is meant."
+        "training. Lower --val-tokens, add distinct documents, or pass --val-tokens 0 to say that this is meant."
     )
     return Division(corpus.train, val=[])
 

@@ -12,7 +12,7 @@ from lmshard.lookup import MISSING, match_name
 from lmshard.options.condition.tree import Among, Compare, Constant, Contains, Field, IsNone, Length, Scalar, Test
 from lmshard.sources.arrow_values import column_at, holds_json, with_json_parsed, without_nulls
 from lmshard.sources.where.arrow_buffers import chosen_rows, number_array, text_array, truths
-from lmshard.sources.where.moments import Moment, parse_moment
+from lmshard.sources.where.moments import Moment, looks_like_a_date
 from lmshard.sources.where.reach import open_value, reach
 from lmshard.sources.where.values import Cell, plain
 
@@ -145,7 +145,7 @@ def _exactly(constants: tuple[Scalar, ...], kind: Any) -> Any:
     """The constants as an array of a column's type, or None if comparing them so might give another outcome."""
     texts = [each for each in constants if isinstance(each, str)]
     if _is_text(kind):
-        are_plain_texts = len(texts) == len(constants) and not any(map(parse_moment, texts))
+        are_plain_texts = len(texts) == len(constants) and not any(map(looks_like_a_date, texts))
         return text_array(texts).cast(kind) if are_plain_texts else None
     if texts or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return None

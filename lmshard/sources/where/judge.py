@@ -24,7 +24,7 @@ from lmshard.options.condition.tree import (
     operands_of,
 )
 from lmshard.sources.where import values
-from lmshard.sources.where.moments import parse_moment
+from lmshard.sources.where.moments import looks_like_a_date
 from lmshard.sources.where.values import Misfit
 
 _SHOWN_CHARACTERS = 80  # of a test
@@ -105,7 +105,7 @@ _choices = functools.lru_cache(maxsize=64)(values.Choices)  # a long list is not
 
 
 def _is_date(operand: Operand) -> bool:
-    return isinstance(operand, Constant) and isinstance(operand.value, str) and parse_moment(operand.value) is not None
+    return isinstance(operand, Constant) and isinstance(operand.value, str) and looks_like_a_date(operand.value)
 
 
 def _meaning(test: Test) -> Callable[..., bool]:

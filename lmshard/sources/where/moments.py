@@ -10,6 +10,7 @@ _ISO = re.compile(
     r" ?(?:Z|UTC|(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?",
     re.ASCII,
 )
+_ANY_DATE = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})($|[T ])", re.ASCII)
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
@@ -24,6 +25,11 @@ def moment_of(value: date) -> Moment:
     if time.tzinfo is None:
         time = time.replace(tzinfo=timezone.utc)
     return Moment((time - _EPOCH) // timedelta(microseconds=1) * 1000)
+
+
+def looks_like_a_date(text: str) -> bool:
+    """In ISO form, or in another."""
+    return _ANY_DATE.match(text) is not None
 
 
 def parse_moment(text: str) -> Moment | None:

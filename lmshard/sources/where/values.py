@@ -25,6 +25,7 @@ OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 _NUMBERS = (int, float)  # True and False are 1 and 0
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)", re.ASCII)
 _SORTS_AS_A_DATE = re.compile(r"\d{4}($|-\d\d($|-\d\d))", re.ASCII)
+_SORTS_WITH_SLASHES = re.compile(r"\d{4}/\d\d/\d\d", re.ASCII)
 _WORDS = {"true": 1, "false": 0, "": math.nan}
 _SHOWN_CHARACTERS = 40
 
@@ -86,9 +87,11 @@ def compare(left: Any, sign: str, right: Any) -> bool:
 
 def order_dates(left: Any, sign: str, right: Any) -> bool:
     """`compare`, where one side is a date in the condition. As text, 31/01/2024 would sort wrongly in silence."""
-    for side in (left, right):
-        if isinstance(side, str) and side and not _SORTS_AS_A_DATE.match(side):
-            raise Misfit(f"it compares a date with {_described(side)}. Write the records' dates like 2024-01-31")
+    texts = [side for side in (left, right) if isinstance(side, str) and side]
+    is_slashed = all(_SORTS_WITH_SLASHES.match(text) for text in texts)
+    for text in texts:
+        if not is_slashed and not _SORTS_AS_A_DATE.match(text):
+            raise Misfit(f"it compares a date with {_described(text)}. Write the dates on both sides like 2024-01-31")
     return compare(left, sign, right)
 
 

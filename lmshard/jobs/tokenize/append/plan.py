@@ -97,7 +97,7 @@ def _conflicts(
         is_unset = value in ("", TokenizeOptions.declared()[name].default)
         if stored_value is None and is_unset:  # a recipe has no value for the options of other kinds
             continue
-        if name == "shuffle":
+        if name in ("shuffle", "dedup"):
             yield Conflict.of_switch(name, value)
         else:
             yield Conflict.of(flag_of(name), stored_value, value)
