@@ -111,7 +111,7 @@ def test_turns_masks_and_notes(tokenize, tmp_path):
     assert turns.manifest["accounting"]["skipped"] == {"duplicate": 3}
     tokenize(source, *flags[:2], "--per-turn", "--val-input", write_jsonl(tmp_path / "b.jsonl", [chat("a", "b")]))
     assert "Training has 3 documents that --val-input has too" in tokenize.result.stderr
-    assert "About 60% of the documents" in tokenize.result.stderr
+    assert ("about 60.0%" in tokenize.result.stdout, "are copies" in tokenize.result.stderr) == (True, False)
     for data in (whole, turns):
         run("verify", data.path, "--against-source", 9)
 

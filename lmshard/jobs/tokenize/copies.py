@@ -27,7 +27,8 @@ class Origin(NamedTuple):
 
 
 class Copies(Struct):
-    share: float  # of the documents
+    documents: int
+    share: float
     in_validation: int  # training documents that equal one there
     first_in_validation: Origin | None
 
@@ -78,7 +79,7 @@ def survey_copies(store: PartStore, division: Division, by_hash: bool, per_turn:
     """Validation that was chosen `by_hash` shares no record with training, though it may share a turn."""
     documents = sum(piece.documents for piece in [*division.train, *division.val])
     if not documents:
-        return Copies(0, 0, None)
+        return Copies(0, 0, 0, None)
     bound = min(HASH_END, HASH_END * _SAMPLE // documents)
     to_compare = [] if by_hash and not per_turn else division.val
     works = [SampleHashes(store, group, bound, to_compare, per_turn) for group in in_groups(division.train)]
@@ -94,7 +95,7 @@ def survey_copies(store: PartStore, division: Division, by_hash: bool, per_turn:
         rate=bound / HASH_END,
     )
     first = next((some.first_in_validation for some in found if some.first_in_validation), None)
-    return Copies(share, sum(some.in_validation for some in found), first)
+    return Copies(documents, share, sum(some.in_validation for some in found), first)
 
 
 def estimated_share(documents: int, sampled: int, distinct: int, rate: float) -> float:

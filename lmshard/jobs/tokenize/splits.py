@@ -16,6 +16,7 @@ from lmshard.runner.stages import Stages
 
 _NOTABLE_TOKENS = 10_000  # a small corpus overshoots its validation target by less, with any ordinary document
 _NOTABLE_COPY_SHARE = 0.1
+_NOTABLE_DOCUMENTS = 100  # fewer are a trial, whose summary gives the share all the same
 
 
 class Splits(Struct):
@@ -55,7 +56,7 @@ def make_splits(plan: TokenizePlan, corpus: Corpus, old: Manifest | None, store:
 
 
 def warn_of_copies(copies: Copies, plan: TokenizePlan, observer: Observer) -> None:
-    if copies.share > _NOTABLE_COPY_SHARE:
+    if copies.share > _NOTABLE_COPY_SHARE and copies.documents >= _NOTABLE_DOCUMENTS:
         whose = "new documents" if plan.base else "documents"
         remedy = "build the dataset again from all its inputs, with --dedup" if plan.base else "pass --dedup"
         observer.warn(f"About {copies.share:.0%} of the {whose} are copies of others. To keep one of each, {remedy}.")
