@@ -230,3 +230,14 @@ def test_slips_that_would_spoil_a_search(dataset, tmp_path):
     inside = run("find", dataset.path, "--overlap", lines.parent, "-o", lines.parent / "hits.jsonl", code=1)
     assert "lies in the test set's folder" in inside.stderr
     assert "standard output" in run("find", dataset.path, "--text", "a", "-o", "-", code=2).stderr
+
+
+@pytest.mark.parametrize("leaked", ["prompt", "completion"])
+def test_a_record_is_found_by_any_of_its_short_texts(tokenize, tmp_path, leaked):
+    texts = {"prompt": QUESTION[2:-2], "completion": QUESTION[2:-2].replace("Zanzibar", "Zanqibar")}
+    data = tokenize(write_jsonl(tmp_path / "a.jsonl", [f"Wh{texts[leaked]}y?"]))
+    ngram = min(len(data.tokenizer.encode(text).ids) for text in texts.values())
+    _, hits = search(data, tmp_path / "hits", overlap=write_jsonl(tmp_path / "t.jsonl", [texts]), ngram=ngram)
+    assert [hit["records"] for hit in hits.values()] == [[1]]
+    (verdict,) = json.loads((tmp_path / "hits.report.json").read_text())["records"]
+    assert (verdict["state"], verdict.get("whole")) == ("found", True)

@@ -55,7 +55,9 @@ def summarize_records(
     for file in tallies:
         tally.add_saved(file)
 
-    whole_targets = {whole.record: target for target, whole in enumerate(wholes, len(ngrams.hashes))}
+    with_wholes = {whole.record for whole in wholes}  # a record may have several
+    whole_targets = enumerate(wholes, len(ngrams.hashes))
+    found_whole = {whole.record: target for target, whole in whole_targets if tally.documents[target]}
     is_seen = tally.documents[ngrams.numbers] > 0
     totals = np.bincount(ngrams.records, minlength=len(test_set.records)).tolist()
     seen = np.bincount(ngrams.records[is_seen], minlength=len(test_set.records)).tolist()
@@ -64,20 +66,17 @@ def summarize_records(
     verdicts = []
     for place, record in enumerate(test_set.records):
         verdict: dict[str, Any] = {"record": place + 1, "source": test_set.sources[record.file], "row": record.row}
-        target = rarest.get(place)
-        is_found_whole = place in whole_targets and bool(tally.documents[whole_targets[place]])
-        if is_found_whole:
-            target = whole_targets[place]
+        target = found_whole.get(place, rarest.get(place))
         if record.fault:
             verdict |= {"state": "unreadable", "reason": record.fault}
-        elif not totals[place] and place not in whole_targets:
+        elif not totals[place] and place not in with_wholes:
             verdict |= {"state": "too_short"}
         elif target is None:
             verdict |= {"state": "not_found"}
         else:
             file_number, row = file_and_row(int(tally.first_origins[target]))
             verdict |= {"state": "found", "ngrams": totals[place], "ngrams_found": seen[place]}
-            if is_found_whole:
+            if place in found_whole:
                 verdict["whole"] = True
             verdict["example"] = {"source": dataset.sources[file_number], "row": row}
         verdicts.append(verdict)
@@ -90,7 +89,7 @@ def summarize_records(
         "tokens": counts.tokens,
         **{state: states[state] for state in STATES},
         "unreadable_reasons": dict(Counter(record.fault for record in test_set.records if record.fault)),
-        "short_records": sum(not totals[record] for record in whole_targets),
+        "short_records": sum(not totals[record] for record in with_wholes),
         "short_texts": counts.short_texts,
         "commonest": _commonest(tally, ngrams, wholes, ngram, dataset),
     }
