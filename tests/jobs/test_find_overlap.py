@@ -174,6 +174,7 @@ def test_any_input_of_tokenize(dataset, texts, tmp_path):
         assert run_json("find", dataset.path, "--overlap", other, *flags)["overlap"]["found"] == 1
 
 
+@pytest.mark.slow
 def test_the_test_split_is_the_default(dataset, texts, tmp_path):
     from datasets import Dataset, DatasetDict
 
