@@ -10,7 +10,7 @@ import xxhash
 
 from lmshard.format.arrays import damaged, missing
 from lmshard.format.layout import INDEX, Array, shard_file
-from lmshard.format.manifest import Manifest
+from lmshard.format.manifest import Manifest, ShardEntry, shard_checksums
 from lmshard.storage import Location
 
 
@@ -43,6 +43,11 @@ def require_checksum(file: Location, expected: str) -> None:
             raise damaged(file)
     except FileNotFoundError:
         raise missing(file) from None
+
+
+def check_shard(root: Location, shard: ShardEntry) -> None:
+    for name, expected in shard_checksums(shard).items():
+        require_checksum(root / name, expected)
 
 
 def check_index(root: Location, manifest: Manifest) -> None:

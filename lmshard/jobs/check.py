@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from lmshard.format.manifest import Manifest, fingerprint, shard_checksums
-from lmshard.format.writing import require_checksum
+from lmshard.format.writing import check_shard, require_checksum
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
 from lmshard.storage import Location, locate
@@ -23,8 +23,7 @@ class CheckShard(Struct, frozen=True):
 def check_here(root: Location, manifest: Manifest) -> None:
     """In this process, before there is a run to hand the work to."""
     for shard in manifest["shards"]:
-        for name, expected in shard_checksums(shard).items():
-            require_checksum(root / name, expected)
+        check_shard(root, shard)
 
 
 def check_shards(root: Location, manifest: Manifest, stages: Stages) -> None:

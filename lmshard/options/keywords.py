@@ -23,9 +23,7 @@ Inputs = PathLike | Iterable[PathLike]
 Exclude = PathLike | Iterable[Mapping[str, Any]]  # a file, or its items
 
 
-class _ShardingKeywords(TypedDict, total=False):
-    shard_tokens: Amount
-    seed: int
+class _RunKeywords(TypedDict, total=False):
     workers: int | None
     executor: ExecutorName
     slurm_partition: str | None
@@ -37,21 +35,39 @@ class _ShardingKeywords(TypedDict, total=False):
     slurm_array_size: int | None
     slurm_option: str | Iterable[str]
     ray_address: str | None
-    append: bool
     overwrite: bool
     quiet: bool
-    config: PathLike | None
 
 
-class TokenizeKeywords(_ShardingKeywords, total=False):
-    tokenizer: PathLike
-    trust_remote_code: bool
-    engine: EngineName
+class _InputKeywords(TypedDict, total=False):
     kind: KindName | None
     text_field: str | None
     format: InputFormat | None
     encoding: str | None
     separator: str | None
+    messages_field: str | None
+    prompt_field: str | None
+    completion_field: str | None
+    context_field: str | None
+    question_field: str
+    choices_field: str
+    subset: str | None
+    split: str | None
+    revision: str | None
+    download: bool
+
+
+class _ShardingKeywords(_RunKeywords, total=False):
+    shard_tokens: Amount
+    seed: int
+    append: bool
+    config: PathLike | None
+
+
+class TokenizeKeywords(_ShardingKeywords, _InputKeywords, total=False):
+    tokenizer: PathLike
+    trust_remote_code: bool
+    engine: EngineName
     eos: bool | None
     bos: bool | None
     eos_token: str | None
@@ -60,12 +76,6 @@ class TokenizeKeywords(_ShardingKeywords, total=False):
     chat_template: PathLike | None
     train_on: TrainOn | None
     per_turn: bool
-    messages_field: str | None
-    prompt_field: str | None
-    completion_field: str | None
-    context_field: str | None
-    question_field: str
-    choices_field: str
     answer_field: str
     answer_as: AnswerAs | None
     subject_field: str
@@ -78,10 +88,6 @@ class TokenizeKeywords(_ShardingKeywords, total=False):
     max_docs: Amount | None
     max_tokens: Amount | None
     shuffle: bool
-    subset: str | None
-    split: str | None
-    revision: str | None
-    download: bool
     on_error: OnError
     max_errors: float | str
 
@@ -107,36 +113,8 @@ class VerifyKeywords(TypedDict, total=False):
     quiet: bool
 
 
-class FindKeywords(TypedDict, total=False):
+class FindKeywords(_RunKeywords, _InputKeywords, total=False):
     text: str | Iterable[str]
     overlap: Inputs
     ngram: int
-    kind: KindName | None
-    text_field: str | None
-    format: InputFormat | None
-    encoding: str | None
-    separator: str | None
-    messages_field: str | None
-    prompt_field: str | None
-    completion_field: str | None
-    context_field: str | None
-    question_field: str
-    choices_field: str
-    subset: str | None
-    split: str | None
-    revision: str | None
-    download: bool
-    workers: int | None
-    executor: ExecutorName
-    slurm_partition: str | None
-    slurm_account: str | None
-    slurm_time: str | None
-    slurm_mem: str | None
-    slurm_cpus: int | None
-    slurm_concurrency: int | None
-    slurm_array_size: int | None
-    slurm_option: str | Iterable[str]
     detach: bool
-    ray_address: str | None
-    overwrite: bool
-    quiet: bool

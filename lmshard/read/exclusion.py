@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmshard.errors import LmshardError, did_you_mean
+from lmshard.format.keys import ROW_BITS, is_among, origins_of, sorted_distinct
 from lmshard.format.layout import Array
 from lmshard.format.manifest import InputEntry
 from lmshard.options.keywords import Exclude as Exclude
 from lmshard.read.dataset import Dataset
 from lmshard.storage import PathLike, locate
 
-_ROW_BITS = 40
-_ROW_END = 1 << _ROW_BITS
+_ROW_END = 1 << ROW_BITS
 _WHOLE = 0  # in place of a row, for every row of a source
 _LINES_AT_ONCE = 4096
 _NAMES_TO_SUGGEST_FROM = 10_000
@@ -45,7 +45,7 @@ class Excluded:
     def __init__(self, keys: Array) -> None:
         """`keys` are sorted and distinct. Each is a file's number and a row, or `_WHOLE`, in one integer."""
         self.keys = keys
-        self._whole_files = keys[keys % _ROW_END == _WHOLE] >> _ROW_BITS
+        self._whole_files = keys[keys % _ROW_END == _WHOLE] >> ROW_BITS
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Excluded":
@@ -60,23 +60,19 @@ class Excluded:
 
     def of_first(self, files: int) -> "Excluded | None":
         """Those that came from the dataset's first so many inputs."""
-        keys = self.keys[self.keys < files << _ROW_BITS]
+        keys = self.keys[self.keys < files << ROW_BITS]
         return Excluded(keys) if len(keys) else None
 
     def names_any_beyond(self, files: int) -> bool:
         """Whether any comes from an input after the dataset's first so many."""
-        return bool(self.keys[-1] >= files << _ROW_BITS)
+        return bool(self.keys[-1] >= files << ROW_BITS)
 
     def holds(self, entries: Array) -> Array:
         """For each entry of the index, whether its document is excluded."""
-        found = _is_among((entries["file"] << _ROW_BITS) + entries["row"], self.keys)
+        found = is_among(origins_of(entries), self.keys)
         if len(self._whole_files):
-            found |= _is_among(entries["file"], self._whole_files)
+            found |= is_among(entries["file"], self._whole_files)
         return found
-
-
-def _is_among(values: Array, ascending: Array) -> Array:
-    return np.asarray(ascending.take(ascending.searchsorted(values), mode="clip") == values)
 
 
 def read_exclusions(given: Exclude) -> ExclusionList:
@@ -170,14 +166,8 @@ def match_exclusions(
                 "are excluded from each."
             )
         for number, file in found:
-            keys[number].append((file << _ROW_BITS) + rows)
-    return [Excluded(_distinct(np.concatenate(some))) if some else None for some in keys]
-
-
-def _distinct(keys: Array) -> Array:
-    """np.unique hashes in recent versions, which takes a second for a million keys."""
-    keys = np.sort(keys)
-    return np.asarray(keys[np.append(True, keys[1:] != keys[:-1])])
+            keys[number].append((file << ROW_BITS) + rows)
+    return [Excluded(sorted_distinct(np.concatenate(some))) if some else None for some in keys]
 
 
 def _entry(dataset: Dataset, file: int) -> InputEntry | None:

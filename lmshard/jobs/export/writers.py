@@ -11,8 +11,7 @@ import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format.layout import Array
-from lmshard.format.manifest import shard_checksums
-from lmshard.format.writing import require_checksum
+from lmshard.format.writing import check_shard
 from lmshard.jobs.copying import laid_end_to_end
 from lmshard.jobs.export.folder import NewFiles
 from lmshard.jobs.export.kept import KeptShard
@@ -44,8 +43,7 @@ class SplitExport(NamedTuple):
     def _check(self, number: int) -> None:
         if manifest := self.dataset.manifest:
             entry = manifest["shards"][number - manifest["shards"][0]["number"]]
-            for name, expected in shard_checksums(entry).items():
-                require_checksum(self.dataset.location / name, expected)
+            check_shard(self.dataset.location, entry)
 
     def name(self, shard: KeptShard, suffix: str, joiner: str = "_") -> str:
         return f"{self.split.name}{joiner}{shard.number:06}{suffix}"

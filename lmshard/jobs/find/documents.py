@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from lmshard.errors import LmshardError
+from lmshard.format.keys import differs_from_previous, origins_of
 from lmshard.format.layout import Array
 from lmshard.jobs.copying import copy_ranges
 from lmshard.read.dataset import Dataset
@@ -16,7 +17,6 @@ from lmshard.read.split import Split
 # A document, or a piece of one. `start` and `end` count from the split's start.
 PIECE = np.dtype([(name, "<i8") for name in ("origin", "start", "end", "offset")])
 ENTRIES_AT_ONCE = 1 << 16
-_ROW_BITS = 40
 _BATCH_TOKENS = 1 << 18  # with its text, a batch stays in the CPU's cache
 
 
@@ -30,10 +30,6 @@ class DocumentBatch(NamedTuple):
 
     def document(self, number: int) -> Array:
         return self.tokens[self.edges[number] : self.edges[number + 1]]
-
-
-def file_and_row(origin: int) -> tuple[int, int]:
-    return divmod(origin, 1 << _ROW_BITS)
 
 
 class TokenRange(Struct, frozen=True, tag=True):
@@ -75,7 +71,7 @@ def read_pieces(dataset: Dataset, split: Split, first: int, last: int) -> Array:
     pieces = np.zeros(len(entries), PIECE)
     if ((entries["file"] < 0) | (entries["file"] >= len(dataset.sources))).any():
         raise LmshardError(f"The index of {dataset.location} is damaged. `lmshard verify` names the file.")
-    pieces["origin"] = (entries["file"] << _ROW_BITS) + entries["row"]
+    pieces["origin"] = origins_of(entries)
     pieces["start"] = entries["start"]
     pieces["end"] = entries["end"]
     if dataset.packing:
@@ -115,10 +111,3 @@ def _tokens_of(split: Split, shard_edges: Array, pieces: Array) -> Array:
     if len(arrays) == 1 and (starts[1:] == ends[:-1]).all():  # as is usual, and needs no copy
         return arrays[0][starts[0] : ends[-1]]
     return np.concatenate(list(copy_ranges(arrays, which, starts, ends)))
-
-
-def differs_from_previous(values: Array) -> Array:
-    """True for the first too."""
-    differs = np.ones(len(values), bool)
-    differs[1:] = values[1:] != values[:-1]
-    return differs

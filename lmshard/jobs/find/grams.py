@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from lmshard.format.keys import differs_from_previous
 from lmshard.format.layout import Array
-from lmshard.jobs.find.documents import differs_from_previous
 from lmshard.options.finding import LONGEST_NGRAM
 
 BLOCK = 1 << 15  # places that are hashed at once, so that their arrays stay in the CPU's cache

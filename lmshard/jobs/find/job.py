@@ -50,8 +50,9 @@ def find(options: FindOptions, observer: Observer) -> SearchOutcome:
     manifest = dataset.require_manifest("searching")
     inputs = find_test_files(options, observer) if options.overlap else []
     if options.out:
-        SearchFiles(options.target).refuse_test_folders(options.overlap)
-        SearchFiles(options.target).refuse_inputs(dataset.location, [*(item.name for item in inputs), *dataset.sources])
+        files = SearchFiles(options.target)
+        files.refuse_test_folders(options.overlap)
+        files.refuse_inputs(dataset.location, [*(item.name for item in inputs), *dataset.sources])
     test_set = read_test_set(inputs, options, observer) if options.overlap else None
     if has_unknown_joins(manifest):
         observer.warn(

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from lmshard.format.keys import differs_from_previous, sorted_distinct
 from lmshard.format.layout import Array
 from lmshard.jobs.find.decoding import REPLACEMENT
-from lmshard.jobs.find.documents import DocumentBatch, differs_from_previous
+from lmshard.jobs.find.documents import DocumentBatch
 from lmshard.jobs.find.grams import BLOCK, BlockHashes, Grams, GramTable, distinct_grams, filter_for, hashes_at
 from lmshard.jobs.find.hits import CONTEXT_CHARACTERS, Excerpt, Hit, Matched, Matcher
 from lmshard.jobs.find.searched import Searched
@@ -116,7 +117,7 @@ class _Prospects:
         counts = np.diff(places.searchsorted(batch.edges))
         documents = np.repeat(np.arange(len(counts)), counts)
         is_within = places + self.table.length <= np.repeat(batch.edges[1:], counts)
-        self._pairs = _distinct(np.append(self._pairs, _paired(documents, numbers)[is_within]))
+        self._pairs = sorted_distinct(np.append(self._pairs, _paired(documents, numbers)[is_within]))
 
 
 class _OverlapMatcher:
@@ -130,7 +131,7 @@ class _OverlapMatcher:
         documents, targets = self._sightings(batch)
         places, distinct_targets = documents, targets
         if len(batch.origins) < len(batch.origin_places):
-            places, distinct_targets = _unpaired(_distinct(_paired(batch.origin_places[documents], targets)))
+            places, distinct_targets = _unpaired(sorted_distinct(_paired(batch.origin_places[documents], targets)))
         self._tally.add(distinct_targets, batch.origins[places])
         origins = batch.origins.tolist()
         hits: list[Hit] = []
@@ -283,9 +284,3 @@ def _counted(values: Array) -> tuple[Array, Array]:
     starts = np.flatnonzero(differs_from_previous(values))
     distinct, which = np.unique(values[starts], return_inverse=True)
     return distinct, np.bincount(which, np.diff(starts, append=len(values))).astype(np.int64)
-
-
-def _distinct(values: Array) -> Array:
-    """Sorted. np.unique hashes in recent versions, which is slower."""
-    values = np.sort(values)
-    return np.asarray(values[differs_from_previous(values)])

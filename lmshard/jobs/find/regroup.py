@@ -12,10 +12,11 @@ import numpy as np
 from msgspec import Struct
 
 from lmshard.format.arrays import map_array
+from lmshard.format.keys import differs_from_previous
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Manifest
 from lmshard.format.writing import write_array
-from lmshard.jobs.find.documents import PIECE, differs_from_previous, read_pieces
+from lmshard.jobs.find.documents import PIECE, read_pieces
 from lmshard.jobs.find.searched import Searched
 from lmshard.read.dataset import Dataset
 from lmshard.read.split import Split

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from lmshard.jobs.find.documents import TokenRange, batches_of, file_and_row
+from lmshard.format.keys import file_and_row
+from lmshard.jobs.find.documents import TokenRange, batches_of
 from lmshard.jobs.find.overlap_search import OverlapQuery
 from lmshard.jobs.find.regroup import OriginRange
 from lmshard.jobs.find.searched import Searched

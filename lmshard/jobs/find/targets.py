@@ -17,9 +17,9 @@ from msgspec import Struct
 from lmshard.encode.engine import FAST, Engine
 from lmshard.errors import LmshardError
 from lmshard.format import layout
+from lmshard.format.keys import differs_from_previous
 from lmshard.format.layout import Array
 from lmshard.format.recipe import tokenize_recipe
-from lmshard.jobs.find.documents import differs_from_previous
 from lmshard.jobs.find.grams import distinct_grams
 from lmshard.jobs.find.searched import Searched
 from lmshard.jobs.find.testset import SoughtRecord, SoughtSet

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from lmshard.format.keys import differs_from_previous, file_and_row
 from lmshard.format.layout import Array
-from lmshard.jobs.find.documents import differs_from_previous, file_and_row
 from lmshard.jobs.find.targets import NgramArrays, TargetCounts, TargetFiles, WholeRecord
 from lmshard.read.dataset import Dataset
 from lmshard.storage import Location

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from lmshard.encode.documents import HASH_END
+from lmshard.format.keys import is_among
 from lmshard.format.layout import Array
 from lmshard.jobs.tokenize.digests import digests_of
 from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, in_groups
@@ -58,7 +59,7 @@ class SampleHashes(Struct, frozen=True):
             result.documents += len(entries)
             sample.append(hashes[hashes < self.bound])
             if self.val:
-                shared = entries[val_hashes.take(val_hashes.searchsorted(hashes), mode="clip") == hashes]
+                shared = entries[is_among(hashes, val_hashes)]
                 result.in_validation += len(shared)
                 if len(shared) and result.first_in_validation is None:
                     result.first_in_validation = Origin(*shared[["file", "row"]][0].item())

@@ -12,9 +12,10 @@ from lmshard.encode.documents import Encoded
 from lmshard.format import layout
 from lmshard.format.arrays import map_array
 from lmshard.format.events import Event
+from lmshard.format.keys import is_among
 from lmshard.format.layout import Array, KindName
-from lmshard.format.manifest import Manifest, ShardEntry, shard_checksums
-from lmshard.format.writing import require_checksum, write_array
+from lmshard.format.manifest import Manifest, ShardEntry
+from lmshard.format.writing import check_shard, write_array
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
 from lmshard.storage import Location, locate
@@ -36,8 +37,7 @@ class DigestTable(Struct, frozen=True):
 
     def holds(self, digests: Array) -> Array:
         table = map_array(locate(self.file), _DIGEST, self.count, scattered=True)
-        places = np.minimum(table.searchsorted(digests), self.count - 1)
-        return np.asarray(table[places] == digests)
+        return is_among(digests, table)
 
 
 class DigestShard(Struct, frozen=True):
@@ -50,8 +50,7 @@ class DigestShard(Struct, frozen=True):
     def run(self, report: Report) -> int:
         """How many distinct documents there are."""
         root, shard = locate(self.root), self.shard
-        for name, expected in shard_checksums(shard).items():  # a damaged document would not know its copy
-            require_checksum(root / name, expected)
+        check_shard(root, shard)  # a damaged document would not know its copy
         tokens = map_array(self._file(layout.SHARDS), np.dtype(self.dtype), shard["tokens"])
         index = map_array(self._file(layout.INDEX), layout.index_dtype(self.kind), shard["documents"])
         digests = np.empty(len(index), _DIGEST)

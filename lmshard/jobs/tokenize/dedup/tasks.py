@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from lmshard.format import layout
 from lmshard.format.events import NOTES
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Accounting, ShardEntry, shard_checksums
-from lmshard.format.writing import require_checksum
+from lmshard.format.manifest import Accounting, ShardEntry
+from lmshard.format.writing import check_shard
 from lmshard.jobs.tokenize.dedup import keys
 from lmshard.jobs.tokenize.parts import KeptFlags, Part, PartStore, Slice, record_starts
 from lmshard.runner.task import Report
@@ -86,8 +86,7 @@ class KeyShards(Struct, frozen=True):
         root, store = locate(self.root), self.round.store
         found = []
         for shard in self.shards:
-            for name, expected in shard_checksums(shard).items():  # a damaged document would not know its copy
-                require_checksum(root / name, expected)
+            check_shard(root, shard)  # a damaged document would not know its copy
             found.append(keys.keys_of_shard(root, store.kind, store.dtype, shard))
         self.round.deal_keys(self.group, np.concatenate(found))
         report(0, sum(shard["tokens"] for shard in self.shards))
