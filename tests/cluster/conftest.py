@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.support import Tokenize, files, run, write_jsonl
+from tests.support import Tokenize, decoded, files, run, write_jsonl
 
 
 @pytest.fixture(scope="session")
@@ -57,3 +57,14 @@ def append(tokenize, tmp_path, texts):
     run(*arguments, "-o", here)
     assert len(files(here)) > len(files(out))
     return (*arguments, "-o", out), out, files(here)
+
+
+@pytest.fixture
+def choosing(tokenize, tmp_path, texts):
+    """The arguments of a run that filters and deduplicates, and what it makes on this machine."""
+    records = [{"text": text, "meta": {"score": n % 5}} for n, text in enumerate(texts)]
+    inputs = [write_jsonl(tmp_path / f"{n}.jsonl", records[100 * n : 100 * n + 400]) for n in range(3)]
+    arguments = (*inputs, "--where", "meta.score >= 2", "--dedup", "--val-tokens", 0, "--shard-tokens", "20k")
+    data = tokenize(*arguments)
+    assert decoded(data) == [record["text"] for record in records if record["meta"]["score"] >= 2]
+    return arguments, data

@@ -86,3 +86,9 @@ def test_a_search(local, texts, tmp_path):
     finish(spawn(*arguments, tmp_path / "there/hits", "--executor", "ray", "--workers", 2))
     assert (tmp_path / "there/hits").stat().st_size
     assert everything(tmp_path / "there") == everything(tmp_path / "here")
+
+
+def test_filtering_and_deduplicating(tokenize, choosing):
+    arguments, local = choosing
+    finish(spawn(*tokenize.arguments(*arguments, "--executor", "ray", "--workers", 2)))
+    assert everything(tokenize.out) == everything(Path(local.path))

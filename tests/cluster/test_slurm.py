@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import lmshard
-from tests.support import files, finish, pack, receipts, run, run_json, spawn, wait_for, write
+from tests.support import files, finish, pack, receipts, run, run_json, spawn, wait_for, write, write_jsonl
 
 SLURM = ("--executor", "slurm")
 SLOW = (*SLURM, "--engine", "reference")
@@ -169,3 +169,13 @@ def test_a_detached_append(append):
     assert run_json("status", out)["append"]
     wait_for(lambda: not queue())
     assert (files(out), run_json("status", out)["state"]) == (expected, "done")
+
+
+def test_filtering_deduplicating_and_searching(tokenize, choosing, texts, tmp_path):
+    arguments, local = choosing
+    data = tokenize(*arguments, *SLURM, "--slurm-cpus", 2)
+    assert (files(data), data.manifest) == (files(local), local.manifest)
+    search = ("find", data.path, "--overlap", write_jsonl(tmp_path / "test.jsonl", texts[:20]), "-o")
+    run(*search, tmp_path / "here")
+    run(*search, tmp_path / "there", *SLURM, "--slurm-cpus", 2)
+    assert (tmp_path / "there").read_bytes() == (tmp_path / "here").read_bytes() != b""

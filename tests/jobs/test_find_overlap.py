@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmshard.jobs.find import grams, overlap_search
+from lmshard.jobs.find.surroundings import Surroundings
 from tests import vocabularies
 from tests.jobs.finding import listed, mixed_texts, ngrams, search, train, whole_documents
 from tests.sources.servers import Server
@@ -242,3 +243,24 @@ def test_a_record_is_found_by_any_of_its_short_texts(tokenize, tmp_path, leaked)
     assert [hit["records"] for hit in hits.values()] == [[1]]
     (verdict,) = json.loads((tmp_path / "hits.report.json").read_text())["records"]
     assert (verdict["state"], verdict.get("whole")) == ("found", True)
+
+
+@pytest.mark.parametrize("name", ["byte-level", "byte-fallback", "unigram", "wordpiece"])
+def test_surroundings_spare_decoding_and_lose_no_hit(tmp_path, texts, monkeypatch, inline, name):
+    """Fragments are cut anywhere, so their first and last tokens are seldom those of their document."""
+    data = Tokenize(tmp_path, train(name, tmp_path / "tokenizer.json"))(write_jsonl(tmp_path / "a.jsonl", texts))
+    rng = random.Random(0)
+    starts = [(text, rng.randrange(len(text) - 40)) for text in texts[:300]]
+    tests = write_jsonl(tmp_path / "test.jsonl", [text[start : start + 40] for text, start in starts])
+    fit, kept = Surroundings.fit, []
+
+    def noting(*arguments):
+        kept.append(fit(*arguments))
+        return kept[-1]
+
+    monkeypatch.setattr(Surroundings, "fit", noting)
+    findings, hits = search(data, tmp_path / "hits", overlap=tests, ngram=50)
+    assert findings["overlap"]["found"] > 100
+    assert not np.concatenate(kept).all()
+    monkeypatch.setattr(Surroundings, "fit", lambda self, tokens, places, anchors: np.ones(len(places), bool))
+    assert search(data, tmp_path / "all", overlap=tests, ngram=50)[1] == hits

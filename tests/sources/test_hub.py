@@ -239,3 +239,10 @@ def test_the_token_goes_to_the_hubs_own_urls_alone(hub, tmp_path):
 def test_which_urls_are_the_hubs(monkeypatch, origin, is_hub):
     monkeypatch.delenv("HF_ENDPOINT", raising=False)
     assert hub_client.is_file_url(f"{origin}/datasets/org/web/resolve/main/a.parquet") == is_hub
+
+
+def test_a_test_set_on_the_hub(hub, dataset):
+    card = b"---\nconfigs:\n- config_name: default\n  data_files: [{split: test, path: test.parquet}]\n---\n"
+    hub.repos["org/exam"] = {"main": {"README.md": card, "test.parquet": parquet(sorted(TEXTS, key=len)[-5:])}}
+    output, _ = finish(spawn("find", dataset.path, "--overlap", "org/exam", "--json", env=hub.env))
+    assert json.loads(output)["overlap"]["found"] == 5

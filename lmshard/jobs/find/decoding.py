@@ -20,6 +20,14 @@ REPLACEMENT = "\ufffd"  # what a decoder makes of bytes that are no whole charac
 _TOKEN_BY_TOKEN = re.compile(r"ByteLevel |((Replace|Metaspace|WordPiece) )*(ByteFallback )?(Fuse (Strip )?)?")
 _BYTE_TOKEN = re.compile(r"<0x([0-9a-fA-F]{2})>")
 _PROBE_DOCUMENTS, _PROBE_TOKENS = 200, 4
+NO_BYTE = -1
+
+
+class EdgeBytes(NamedTuple):
+    """For each id. NO_BYTE where it is not known, or there is none."""
+
+    first: Array
+    last: Array
 
 
 class _Opening(NamedTuple):
@@ -32,6 +40,7 @@ class _Opening(NamedTuple):
 class BatchDecoder:
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._openings: dict[int, _Opening | None] = {}
         self._token_bytes = _token_bytes(tokenizer, vocab_size)
         self._table = arrow_bytes(self._token_bytes) if self._token_bytes else None
@@ -41,6 +50,12 @@ class BatchDecoder:
     @property
     def is_fast(self) -> bool:
         return self._table is not None
+
+    def edge_bytes(self) -> EdgeBytes:
+        spellings = self._token_bytes if self.is_fast else [b""] * self._vocab_size
+        first = [spelling[0] if spelling else NO_BYTE for spelling in spellings]
+        last = [spelling[-1] if spelling else NO_BYTE for spelling in spellings]
+        return EdgeBytes(np.array(first, np.int16), np.array(last, np.int16))
 
     def decode_one(self, tokens: Array) -> str:
         return str(self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False))

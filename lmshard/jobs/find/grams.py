@@ -161,7 +161,10 @@ class GramTable:
 def _are_equal(ours: Array, our_places: Array, theirs: Array, their_places: Array, length: int) -> Array:
     if not len(our_places):
         return np.zeros(0, bool)
-    return np.asarray(_runs(ours, length)[our_places] == _runs(theirs, length)[their_places])
+    our_runs, their_runs = _runs(ours, length)[our_places], _runs(theirs, length)[their_places]
+    if np.array_equal(our_runs.view(np.uint8), their_runs.view(np.uint8)):  # as is usual, and far quicker to see
+        return np.ones(len(our_places), bool)
+    return np.asarray(our_runs == their_runs)
 
 
 def _runs(tokens: Array, length: int) -> Array:

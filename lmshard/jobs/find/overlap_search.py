@@ -16,11 +16,12 @@ from msgspec import Struct
 
 from lmshard.format.keys import differs_from_previous, sorted_distinct
 from lmshard.format.layout import Array
-from lmshard.jobs.find.decoding import REPLACEMENT
+from lmshard.jobs.find.decoding import REPLACEMENT, EdgeBytes
 from lmshard.jobs.find.documents import DocumentBatch
 from lmshard.jobs.find.grams import BLOCK, BlockHashes, Grams, GramTable, distinct_grams, filter_for, hashes_at
 from lmshard.jobs.find.hits import CONTEXT_CHARACTERS, Excerpt, Hit, Matched, Matcher
 from lmshard.jobs.find.searched import Searched
+from lmshard.jobs.find.surroundings import Surroundings
 from lmshard.jobs.find.targets import ANCHOR_LENGTHS, TargetCounts, TargetFiles, WholeRecord
 from lmshard.jobs.find.verdicts import TargetTally, summarize_records
 from lmshard.storage import Location, locate
@@ -47,10 +48,12 @@ class _Anchors(NamedTuple):
 
     table: GramTable
     wholes: list[list[int]]  # for each anchor, the places in `_Targets.wholes` of the records that have it
+    surroundings: Surroundings
 
 
 class _Targets:
-    def __init__(self, files: TargetFiles, ngram: int, dtype: np.dtype[Any]) -> None:
+    def __init__(self, files: TargetFiles, ngram: int, searched: Searched) -> None:
+        dtype = searched.dataset.dtype
         arrays = files.ngrams()
         self.ngrams = GramTable(arrays.tokens, Grams(arrays.hashes, arrays.places), ngram)
         self.stride = min(_LONGEST_STRIDE, max(1, ngram // 3))
@@ -58,7 +61,7 @@ class _Targets:
         self.ngram_count = len(arrays.hashes)
         self.wholes = files.wholes()
         self.records = np.append(arrays.first_records, np.array([whole.record for whole in self.wholes], np.int64))
-        self.anchors = _anchors_by_length(self.wholes, dtype)
+        self.anchors = _anchors_by_length(self.wholes, dtype, searched.decoder.edge_bytes()) if self.wholes else []
         shortest = min(ANCHOR_LENGTHS)  # one pass over a corpus finds where an anchor of any length may begin
         starts = np.array([whole.anchor[:shortest] for whole in self.wholes], dtype).ravel()
         self.anchor_starts = filter_for(hashes_at(starts, np.arange(0, len(starts), shortest), shortest))
@@ -66,10 +69,10 @@ class _Targets:
 
 @functools.lru_cache(maxsize=1)
 def _load(query: OverlapQuery, searched: Searched) -> _Targets:
-    return _Targets(TargetFiles(locate(query.folder)), query.ngram, searched.dataset.dtype)
+    return _Targets(TargetFiles(locate(query.folder)), query.ngram, searched)
 
 
-def _anchors_by_length(wholes: list[WholeRecord], dtype: np.dtype[Any]) -> list[_Anchors]:
+def _anchors_by_length(wholes: list[WholeRecord], dtype: np.dtype[Any], edges: EdgeBytes) -> list[_Anchors]:
     by_length = defaultdict(list)
     for place, whole in enumerate(wholes):
         by_length[len(whole.anchor)].append(place)
@@ -80,15 +83,17 @@ def _anchors_by_length(wholes: list[WholeRecord], dtype: np.dtype[Any]) -> list[
         owners: list[list[int]] = [[] for _ in grams.hashes]
         for place, number in zip(places, numbers.tolist()):
             owners[number].append(place)
-        found.append(_Anchors(GramTable(tokens, grams, length), owners))
+        surroundings = Surroundings([[wholes[place] for place in owner] for owner in owners], length, edges)
+        found.append(_Anchors(GramTable(tokens, grams, length), owners, surroundings))
     return found
 
 
 class _Prospects:
     """The places of one batch that pass a table's filter."""
 
-    def __init__(self, table: GramTable) -> None:
+    def __init__(self, table: GramTable, surroundings: Surroundings | None = None) -> None:
         self.table = table
+        self._surroundings = surroundings
         self._places = [np.zeros(0, np.int64)]
         self._hashes = [np.zeros(0, np.uint64)]
         self._pairs = np.zeros(0, np.int64)
@@ -114,6 +119,9 @@ class _Prospects:
         places, numbers = self.table.look_up(batch.tokens, np.concatenate(self._places), np.concatenate(self._hashes))
         del self._places[1:], self._hashes[1:]
         self._waiting = 0
+        if self._surroundings and len(places):
+            fit = self._surroundings.fit(batch.tokens, places, numbers)
+            places, numbers = places[fit], numbers[fit]
         counts = np.diff(places.searchsorted(batch.edges))
         documents = np.repeat(np.arange(len(counts)), counts)
         is_within = places + self.table.length <= np.repeat(batch.edges[1:], counts)
@@ -151,7 +159,7 @@ class _OverlapMatcher:
         """Each document and target such that the one holds the other. A target's documents are in order."""
         targets, length = self._targets, self._targets.ngrams.length
         ngrams = _Prospects(targets.ngrams)
-        anchors = [_Prospects(found.table) for found in targets.anchors]
+        anchors = [_Prospects(found.table, found.surroundings) for found in targets.anchors]
         continues = _continues_a_run(batch)
         reach = BLOCK + max(length + targets.stride, *ANCHOR_LENGTHS)
         for start in range(0, len(batch.tokens), BLOCK):

@@ -29,6 +29,7 @@ from lmshard.storage import Location, locate
 FEWEST_WHOLE_TOKENS = 8  # a shorter record is in documents that never saw the test set
 ANCHOR_LENGTHS = (3, 4, 6, 8)
 EDGE_TOKENS = 6  # that the text round a leak may change, at both ends together
+TOKENS_BESIDE_ANCHOR = 4  # on each side, that are kept with it
 _OPENINGS = ("a ", "a\n")
 _ANCHOR_OPENINGS = (*_OPENINGS, 'a "')
 _MOST_CHANGED_TOKENS = 16  # past these, an opening is taken to change all of a text
@@ -40,7 +41,9 @@ Ids = list[int]
 
 class WholeRecord(Struct, array_like=True, gc=False):
     record: int  # a place in the test set
+    before: Ids
     anchor: Ids
+    after: Ids
     texts: list[str]  # as they decode; the one with the anchor is first
 
 
@@ -167,11 +170,14 @@ class _TargetMaker:
         decode = self._engine.reference.decode
         wholes = []
         for texts, ids, *other_forms in zip(records, self._encode(longest), *others):
-            anchor = _anchor(ids, other_forms)
+            start, end = _anchor(ids, other_forms)
             tokens = len(ids) + sum(len(text.ids) for text in texts[1:])  # white space round it does not count
-            if anchor and tokens >= FEWEST_WHOLE_TOKENS:
+            if end > start and tokens >= FEWEST_WHOLE_TOKENS:
                 decoded = [decode(text.ids, skip_special_tokens=False).strip() for text in texts]
-                wholes.append(WholeRecord(texts[0].record, anchor, decoded))
+                first = 0 if decode(ids[:1]).strip() else 1  # a tokenizer may put a space before the text
+                before = ids[max(first, start - TOKENS_BESIDE_ANCHOR) : start]
+                after = ids[end : end + TOKENS_BESIDE_ANCHOR]
+                wholes.append(WholeRecord(texts[0].record, before, ids[start:end], after, decoded))
         return wholes
 
     def _encode(self, texts: list[str]) -> list[Ids]:
@@ -202,16 +208,18 @@ class _TargetMaker:
         return NgramArrays(tokens, grams.hashes, *narrowed)
 
 
-def _anchor(ids: Ids, other_forms: list[Ids]) -> Ids:
-    """A run of the tokens that a text has wherever it stands. Empty if there are too few of those."""
+def _anchor(ids: Ids, other_forms: list[Ids]) -> tuple[int, int]:
+    """A range of the tokens that a text has wherever it stands. Empty if there are too few of those."""
     common = min(_common_end(ids, form) for form in other_forms)
-    core = ids[max(1, len(ids) - common) : -1]  # the first and the last token may merge with any neighbour
+    core = range(max(1, len(ids) - common), len(ids) - 1)  # the first and the last token may merge with any neighbour
     if len(core) >= min(ANCHOR_LENGTHS) + 2:  # further from the ends, if there is room
         core = core[1:-1]
     length = max((length for length in ANCHOR_LENGTHS if length <= len(core)), default=0)
-    runs = [core[start : start + length] for start in range(len(core) - length + 1)]
+    if not length:
+        return 0, 0
     # A token with a high id is usually a rare one, and so leaves few documents to decode.
-    return max(runs, key=lambda run: sum(set(run)))
+    start = max(core[: len(core) - length + 1], key=lambda start: sum(set(ids[start : start + length])))
+    return start, start + length
 
 
 def _common_start(ours: Ids, theirs: Ids) -> int:
