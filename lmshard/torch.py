@@ -15,8 +15,11 @@ from lmshard.read.exclusion import Exclude, read_exclusions
 from lmshard.read.fields import Batch, Batcher, Picks
 from lmshard.read.loader import BaseLoader, Effect
 from lmshard.read.options import Data, SampleOptions, whole_number
+from lmshard.read.remote.ahead import expect
+from lmshard.read.remote.search import finish
 from lmshard.read.sequence import SampleSequence
 from lmshard.read.steps import Shape
+from lmshard.storage.remote.patience import waiting_out_outages
 
 __all__ = ["Dataset", "Loader"]
 
@@ -183,7 +186,8 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
 
     def __setstate__(self, pickled: Any) -> None:
         if isinstance(pickled, dict):
-            self._serve(SampleSequence(pickled["options"]).with_contents(pickled["fingerprints"]))
+            with waiting_out_outages():  # a worker may be started in mid-run
+                self._serve(SampleSequence(pickled["options"]).with_contents(pickled["fingerprints"]))
         else:
             self._serve(SampleSequence(SampleOptions.from_old_pickle(pickled)))
 
@@ -205,7 +209,19 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         return self._length
 
     def __getitem__(self, index: int) -> Tensors:
-        position = np.array([range(self._length)[operator.index(index)]])
-        sources, samples = self._sequence.at(position, self._start)
-        batch, _ = self._batcher(Picks(sources, samples, np.zeros(1, np.int64), self._sequence.seq_len, filled=False))
+        batch, _ = self._batcher(self._picks([index]))
         return {name: value[0] for name, value in _tensors(batch).items()}
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Tensors]:
+        """A DataLoader calls this, so that a batch's samples can be fetched together."""
+        is_overridden = type(self).__getitem__ is not Dataset.__getitem__  # and so may number its items otherwise
+        if not self._batcher.has_remote_source or is_overridden or not len(indices):
+            return [self[index] for index in indices]
+        under_way = expect(self._batcher, [self._picks(indices)])
+        finish(under_way.searches)
+        return [self[index] for index in indices]
+
+    def _picks(self, indices: Sequence[int]) -> Picks:
+        positions = np.array([range(self._length)[operator.index(index)] for index in indices])
+        sources, samples = self._sequence.at(positions, self._start)
+        return Picks(sources, samples, np.zeros_like(positions), self._sequence.seq_len, filled=False)

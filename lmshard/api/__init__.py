@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from lmshard.api.relay import perform_in_child
@@ -28,7 +27,7 @@ from lmshard.options.keywords import (
 )
 from lmshard.read.dataset import Dataset, require_still_in_place
 from lmshard.read.exclusion import read_exclusions
-from lmshard.storage import PathLike, locate
+from lmshard.storage import PathLike, locate, path_or_url
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -112,13 +111,13 @@ def pack(dataset: PathLike | Dataset | None = None, out: PathLike | None = None,
 
 def export(
     dataset: PathLike | Dataset, out: PathLike, *, format: ExportFormat, **keywords: Unpack[ExportKeywords]
-) -> list[Path]:
-    """Write a dataset in another trainer's format, and return the paths of the files."""
+) -> list[Any]:
+    """Write a dataset in another trainer's format, and return each file's Path, or its URL as a string."""
     check_keywords(export, keywords)
     given = {"dataset": _path_of(dataset), "out": out, "format": format, **_portable(keywords)}
     options = gather(ExportOptions, given, _warn)
     folder = locate(options.out)
-    return [Path(str(folder / name)) for name in perform_in_child(options)["files"]]
+    return [path_or_url(folder / name) for name in perform_in_child(options)["files"]]
 
 
 def verify(dataset: PathLike | Dataset, **keywords: Unpack[VerifyKeywords]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from lmshard.display.phrases import safe
 from lmshard.errors import LmshardError, explain
 from lmshard.observer import Observer
 from lmshard.runner.process import INTERRUPTS, become_driver, end_with_parent
+from lmshard.storage.remote.patience import report_outages_to
 
 
 class _Sender(Observer):
@@ -45,6 +46,7 @@ def main(descriptor: int, caller: int) -> None:
     os.set_inheritable(descriptor, False)
     pipe = Connection(descriptor)
     sender = _Sender(pipe)
+    report_outages_to(sender.warn)
     try:
         try:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)

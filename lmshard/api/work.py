@@ -41,12 +41,10 @@ def carry_on(handover: str, observer: Observer) -> Result:
     from lmshard.jobs import successor
     from lmshard.jobs.find.job import SearchOutcome
 
-    file = locate(handover)
-    outcome = successor.carry_on(file, observer)
+    out, outcome = successor.carry_on(locate(handover), observer)
     if isinstance(outcome, SearchOutcome):
         return _search_result(outcome, began)
-    out = file.parent.parent.parent  # above the run's folder and the work folder
-    return _result(outcome, str(out), began)
+    return _result(outcome, out, began)
 
 
 def _tokenize(options: TokenizeOptions, observer: Observer) -> Result:

@@ -9,6 +9,7 @@ from lmshard.cli import looking, working
 from lmshard.display.phrases import tell
 from lmshard.errors import LmshardError, explain
 from lmshard.runner.process import become_driver
+from lmshard.storage.remote.patience import report_outages_to
 from lmshard.version import __version__
 
 
@@ -51,4 +52,5 @@ for command in (*working.COMMANDS, *looking.COMMANDS):
 
 def main() -> None:
     become_driver()
+    report_outages_to(lambda message: tell(f"warning: {message}"))
     cli(prog_name="lmshard")

@@ -21,6 +21,8 @@ from lmshard.read.samples import Samples
 from lmshard.read.sequence import SampleSequence
 from lmshard.read.state import LoadedState, read_state
 from lmshard.read.steps import Shape, steps_from
+from lmshard.sources.names import is_url
+from lmshard.storage import locate
 
 
 class StepQuery(NamedTuple):
@@ -109,8 +111,8 @@ def show_steps(paths: Sequence[str], query: StepQuery, warn: Callable[[str], Non
 
 def _read_state_file(path: str) -> LoadedState:
     try:
-        stored = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
+        stored = json.loads(locate(path).read() if is_url(path) else Path(path).read_bytes())
+    except (OSError, json.JSONDecodeError, UnicodeError) as error:
         cause = getattr(error, "strerror", "it is not JSON")
         raise LmshardError(
             f"Cannot read {path} ({cause}). Save it with json.dump(loader.state_dict(), file)."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -33,6 +34,7 @@ from lmshard.read.dataset import Dataset
 from lmshard.runner.executors.cpus import usable_cpus
 from lmshard.runner.workspace import read_record
 from lmshard.storage import Location, locate
+from lmshard.storage.remote.patience import Denied, StoreError, waiting_out_outages
 
 
 def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
@@ -43,7 +45,9 @@ def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
     # Not opened as a Dataset, which stops at the first missing file.
     stored = read_stored_manifest(root)
     manifest = upgrade_manifest(root, stored)
-    unfinished_append = is_unfinished_append(read_record(root / layout.WORK), manifest)
+    unfinished_append = False
+    with suppress(Denied):  # which is how a store that may not be listed says that a file is missing
+        unfinished_append = is_unfinished_append(read_record(root / layout.WORK), manifest)
     if manifest_checksum(stored) == manifest["checksum"]:
         problems = [
             *_check_listing(root, manifest),
@@ -93,7 +97,10 @@ def _check_listing(root: Location, manifest: Manifest) -> Iterator[str]:
 
 def _extra_files(root: Location, manifest: Manifest) -> list[str]:
     folders = layout.shard_folders(manifest["kind"])
-    present = {f"{folder}/{name}" for folder in folders for name in (root / folder).names()}
+    try:
+        present = {f"{folder}/{name}" for folder in folders for name in (root / folder).names()}
+    except Denied:
+        return []
     extra = present - _shard_files(manifest)
     if extra:  # An append names each file before it appears, and then in its manifest. So these are read in this order.
         extra -= OwnedFiles(root, manifest).pending
@@ -139,6 +146,7 @@ def _check_shards(root: Location, manifest: Manifest, workers: int | None, obser
         pool.shutdown(cancel_futures=True)
 
 
+@waiting_out_outages()
 def _check_shard(root: Location, manifest: Manifest, shard: ShardEntry) -> list[str]:
     files = {
         folder: root / layout.shard_file(folder, shard["number"], shard["tokens"]) for folder in shard["checksums"]
@@ -146,6 +154,8 @@ def _check_shard(root: Location, manifest: Manifest, shard: ShardEntry) -> list[
     damage = [problem for folder, file in files.items() for problem in _check_file(file, shard["checksums"][folder])]
     try:
         return damage or list(_check_contents(files, manifest, shard))
+    except StoreError:
+        raise
     except LmshardError as error:
         return [str(error)]
 

@@ -1,5 +1,6 @@
 """Reading .npy files, and refusing those that are not whole."""
 
+import functools
 import io
 import math
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ import numpy as np
 from lmshard.errors import LmshardError, brief
 from lmshard.format.layout import Array
 from lmshard.storage import Location
+from lmshard.storage.remote.array import Items, RemoteArray
+from lmshard.storage.remote.location import RemoteLocation
 
 RESTORE = "Restore it from a copy, or build the dataset again."
 _MOST_HEADER_BYTES = 4096
@@ -28,6 +31,20 @@ def damaged(file: Location) -> LmshardError:
     return LmshardError(f"{file} is damaged: it does not match its checksum. {RESTORE}")
 
 
+def header_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    plain_shape = tuple(map(int, shape))  # numpy cannot load a header whose shape holds numpy integers
+    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": plain_shape}
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, fields)
+    return header.getvalue()
+
+
+@functools.cache
+def usual_header_bytes(dtype: np.dtype[Any]) -> int:
+    """numpy leaves room in a header for the array to grow, so its size does not depend on the length."""
+    return len(header_of(dtype, (0,)))
+
+
 def read_header(file: Location) -> ArrayHeader:
     info = file.info()
     if info is None:
@@ -44,12 +61,23 @@ def map_array(file: Location, dtype: np.dtype[Any], items: int, scattered: bool 
     return array_in(file, data, dtype, items)
 
 
+def own_array(file: Location, dtype: np.dtype[Any], items: int) -> Items:
+    """One that this run has written, and of which only some ranges may be wanted."""
+    if isinstance(file, RemoteLocation):
+        return RemoteArray(file, dtype, usual_header_bytes(dtype), items)
+    return map_array(file, dtype, items)
+
+
 def array_in(file: Location, data: Array, dtype: np.dtype[Any], items: int) -> Array:
-    """Likewise, from the file's bytes."""
+    """As `map_array`, from the file's bytes."""
     header = _parse_header(file, data[:_MOST_HEADER_BYTES].tobytes(), len(data))
+    require_contents(file, header, dtype, items)
+    return data[header.data_offset :].view(dtype)
+
+
+def require_contents(file: Location, header: ArrayHeader, dtype: np.dtype[Any], items: int) -> None:
     if (header.dtype, header.items) != (dtype, items):
         raise LmshardError(f"{file} holds {header.items:,} of {header.dtype}, not {items:,} of {dtype}. {RESTORE}")
-    return data[header.data_offset :].view(dtype)
 
 
 def _parse_header(file: Location, head: bytes, size: int) -> ArrayHeader:

@@ -219,8 +219,9 @@ def read_manifest(root: Location) -> Manifest:
 
 def read_stored_manifest(root: Location) -> dict[str, Any]:
     """The manifest as its release wrote it, which is what its checksum is of."""
+    text = (root / MANIFEST).read()
     try:
-        stored = json.loads((root / MANIFEST).read())
+        stored = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise _damaged(root, str(error)) from None
     if not isinstance(stored, dict) or stored.get("format") != "lmshard":

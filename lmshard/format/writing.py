@@ -1,6 +1,5 @@
 """Streamed, checksummed .npy files. The reader does not import this."""
 
-import io
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lmshard.format.arrays import damaged, missing
+from lmshard.format.arrays import damaged, header_of, missing
 from lmshard.format.layout import INDEX, Array, shard_file
 from lmshard.format.manifest import Manifest, ShardEntry, shard_checksums
 from lmshard.storage import Location
@@ -16,7 +15,7 @@ from lmshard.storage import Location
 
 def write_array(target: Location, dtype: np.dtype[Any], shape: tuple[int, ...], chunks: Iterable[Array]) -> str:
     """Write `chunks` as one array, and return the file's checksum."""
-    header = _header(dtype, shape)
+    header = header_of(dtype, shape)
     digest = xxhash.xxh3_128(header)
     with target.writing() as file:
         file.write(header)
@@ -27,14 +26,6 @@ def write_array(target: Location, dtype: np.dtype[Any], shape: tuple[int, ...], 
         if file.tell() != len(header) + math.prod(shape) * dtype.itemsize:
             raise RuntimeError(f"{target}: wrote {file.tell()} bytes for an array of shape {shape}")
     return digest.hexdigest()
-
-
-def _header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    plain_shape = tuple(map(int, shape))  # numpy cannot load a header whose shape holds numpy integers
-    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": plain_shape}
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, fields)
-    return header.getvalue()
 
 
 def require_checksum(file: Location, expected: str) -> None:

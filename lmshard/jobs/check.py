@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from lmshard.format.manifest import Manifest, fingerprint, shard_checksums
+from lmshard.format.manifest import Manifest, ShardEntry, fingerprint, shard_checksums
 from lmshard.format.writing import check_shard, require_checksum
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
@@ -27,13 +27,13 @@ def check_here(root: Location, manifest: Manifest) -> None:
 
 
 def check_shards(root: Location, manifest: Manifest, stages: Stages) -> None:
-    assignments = []
-    for shard in manifest["shards"]:
+    def assignment(shard: ShardEntry) -> Assignment:
         checksums = shard_checksums(shard)
         infos = list(filter(None, ((root / name).info() for name in checksums)))
         # A resumed run checks again the files that have changed since.
         key = fingerprint([checksums, [info.version for info in infos]])
         weight = sum(info.size for info in infos)
-        assignments.append(Assignment(CheckShard(str(root), checksums, shard["tokens"]), weight, key))
-    for _ in stages.run("check", assignments, type(None)):
+        return Assignment(CheckShard(str(root), checksums, shard["tokens"]), weight, key)
+
+    for _ in stages.run("check", root.at_once(assignment, manifest["shards"]), type(None)):
         pass

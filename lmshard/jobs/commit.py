@@ -89,7 +89,9 @@ def commit(
     if (out / layout.BAD_RECORDS).exists():
         checksums[layout.BAD_RECORDS] = checksum(out / layout.BAD_RECORDS)
     for folder in sorted(shards[0].checksums):  # shards/ is last
-        if not (out / folder).names():
+        if out.is_remote:
+            _move_files(workspace.folder, out, folder, shards, first_number)
+        elif not (out / folder).names():
             _move_into_place(out, workspace.folder, folder, shards, first_number)
     out.flush()
     return _write_manifest(out, workspace, contents, checksums, entries, earlier=[])
@@ -106,11 +108,7 @@ def commit_append(
     _require_balance(contents, entries)
     OwnedFiles(out, old).reserve(name for entry in added for name in shard_checksums(entry))
     for folder in sorted(layout.shard_folders(old["kind"])):  # shards/ is last
-        for number, shard in enumerate(shards, first_number):
-            target = out / layout.shard_file(folder, number, shard.tokens)
-            if not target.is_file():
-                finished_file(workspace.folder, folder, shard.task).move_to(target)
-        (out / folder).flush()
+        _move_files(workspace.folder, out, folder, shards, first_number)
     checksums = dict(old["files"])
     bad_records = layout.bad_records_file(len(earlier))
     if (out / bad_records).exists():
@@ -147,11 +145,12 @@ def _write_manifest(
 
 def publish(workspace: Workspace, target: Location, chunks: Iterable[bytes]) -> None:
     """Write a reserved file of OUT by way of the work folder, so that a kill leaves nothing half written in OUT."""
-    draft = workspace.folder / FINISHED / target.name
+    draft = target if target.is_remote else workspace.folder / FINISHED / target.name
     with draft.writing() as file:
         file.writelines(chunks)
-    target.parent.make_folder()
-    draft.move_to(target)
+    if draft is not target:
+        target.parent.make_folder()
+        draft.move_to(target)
 
 
 def _require_balance(contents: Contents, shards: list[ShardEntry]) -> None:
@@ -176,9 +175,18 @@ def _entry(number: int, shard: Written) -> ShardEntry:
 def _move_into_place(out: Location, work: Location, folder: str, shards: list[Written], first_number: int) -> None:
     """The folder is filled in the work folder, and appears in OUT whole."""
     (work / folder).make_folder()
-    for number, shard in enumerate(shards, first_number):
-        target = work / layout.shard_file(folder, number, shard.tokens)
+    _move_files(work, work, folder, shards, first_number)
+    (work / folder).move_to(out / folder)
+
+
+def _move_files(work: Location, root: Location, folder: str, shards: list[Written], first_number: int) -> None:
+    """Give each shard's file its name below `root`, unless an earlier attempt did."""
+
+    def move(place: int) -> None:
+        shard = shards[place]
+        target = root / layout.shard_file(folder, first_number + place, shard.tokens)
         if not target.is_file():
             finished_file(work, folder, shard.task).move_to(target)
-    (work / folder).flush()
-    (work / folder).move_to(out / folder)
+
+    root.at_once(move, range(len(shards)))
+    (root / folder).flush()

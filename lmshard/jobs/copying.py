@@ -6,15 +6,40 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lmshard.format.layout import Array
+from lmshard.storage.remote.array import Items
+from lmshard.storage.remote.location import REQUEST_BYTES
+from lmshard.storage.remote.ranges import Ranges, are_remote, in_memory
 
 _CHUNK_BYTES = 1 << 20
+# Of remote arrays, so much is held at once. Ranges in no order are spread over all that they come from, which is
+# fetched once for each such batch.
+_BATCH_BYTES, _SHUFFLED_BATCH_BYTES = 32 << 20, 512 << 20
 
 
-def copy_ranges(arrays: Sequence[Array], which: Array, starts: Array, ends: Array) -> Iterator[Array]:
+def copy_ranges(arrays: Sequence[Items], which: Array, starts: Array, ends: Array) -> Iterator[Array]:
     """`arrays[which[i]][starts[i] : ends[i]]` for each i, in chunks that are worth a write and stay in the cache."""
     if not len(which):
         return
-    which, starts, ends = _join_neighbours(which, starts, ends)
+    ranges = Ranges(*_join_neighbours(which, starts, ends))
+    local = [array for array in arrays if isinstance(array, np.ndarray)]
+    if len(local) == len(arrays):
+        yield from _copy_local(local, *ranges)
+        return
+    item_bytes = arrays[0].dtype.itemsize
+    ranges = ranges.cut_to(REQUEST_BYTES // item_bytes)
+    batch_bytes = _BATCH_BYTES if _are_in_order(ranges.take(are_remote(arrays, ranges))) else _SHUFFLED_BATCH_BYTES
+    for low, high in itertools.pairwise(_chunk_edges(ranges.ends - ranges.starts, batch_bytes // item_bytes)):
+        local, batch = in_memory(arrays, ranges.take(slice(low, high)))
+        yield from _copy_local(local, *_join_neighbours(*batch))
+        local.clear()  # before the next batch is fetched
+
+
+def _are_in_order(ranges: Ranges) -> bool:
+    steps = np.diff(ranges.which)
+    return bool(((steps > 0) | ((steps == 0) & (np.diff(ranges.starts) > 0))).all())
+
+
+def _copy_local(arrays: Sequence[Array], which: Array, starts: Array, ends: Array) -> Iterator[Array]:
     dtype = arrays[0].dtype
     views = [array.data for array in arrays]
     step = _CHUNK_BYTES // dtype.itemsize

@@ -18,6 +18,7 @@ from lmshard.runner.executors.slurm.client import cancel_commands
 from lmshard.runner.executors.slurm.rounds import live_jobs
 from lmshard.runner.workspace import WORK_FORMAT, JobRecord, Workspace, read_record
 from lmshard.storage import Location
+from lmshard.storage.remote.patience import StoreError
 from lmshard.version import __version__
 
 SUCCESSOR_PATIENCE_SECONDS = 120  # the driver that submitted it may still be leaving
@@ -61,8 +62,9 @@ def _finished(out: Location, record: JobRecord | None, request: Request, observe
     require_complete(out, manifest, request)
     _require_whole(out, manifest)
     if request.matching_rules:
+        text = (out / layout.TOKENIZER).read()
         try:
-            stored_rules = matching_rules(json.loads((out / layout.TOKENIZER).read()))
+            stored_rules = matching_rules(json.loads(text))
         except (ValueError, KeyError, TypeError):
             raise LmshardError(
                 f"{out / layout.TOKENIZER} is damaged. Restore it, or remove it and pass --overwrite."
@@ -82,6 +84,8 @@ def _require_whole(out: Location, manifest: Manifest) -> None:
         for name in manifest["files"]:
             if name != layout.BAD_RECORDS and not (out / name).is_file():
                 raise missing(out / name)
+    except StoreError:
+        raise
     except LmshardError as error:
         raise LmshardError(f"{error} Pass --overwrite for that.") from None
 

@@ -13,6 +13,7 @@ from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.manifest import Manifest
 from lmshard.format.writing import checksum
+from lmshard.runner.executors.slurm.rounds import private_folder
 from lmshard.runner.workspace import RECORD, RUN_NAME
 from lmshard.sources.names import is_url
 from lmshard.storage import Location, locate
@@ -88,10 +89,13 @@ class OwnedFiles:
         """Remove the dataset or run. If this is killed, the list says which of the files that are left are ours."""
         self.reserve()
         (self._work / RECORD).remove()
-        for name in self._single_files():  # the manifest is first
-            (self._out / name).remove()
+        (self._out / layout.MANIFEST).remove()
+        self._out.remove_files(self._single_files())
         for folder in _SHARD_FOLDERS:
-            if (self._out / folder).is_folder():  # at once, so that no trainer finds half of it
+            if self._out.is_remote:
+                names = (name.partition("/") for name in self._names)
+                (self._out / folder).remove_files(file for its_folder, _, file in names if its_folder == folder)
+            elif (self._out / folder).is_folder():  # at once, so that no trainer finds half of it
                 (self._out / folder).move_to(self._work / uuid.uuid4().hex)
         (self._out / layout.TOKENIZER).parent.remove_if_empty()
         self._names.clear()
@@ -102,8 +106,7 @@ class OwnedFiles:
         """Remove the work folder, and what an unfinished append has put beside the manifest's files."""
         (self._work / RECORD).remove()
         pending = self.pending.intersection(self._present())
-        for name in sorted(pending, reverse=True):  # the last shard first, so that no gap opens
-            (self._out / name).remove()
+        self._out.remove_files(sorted(pending, reverse=True))  # the last shard first, so that no gap opens
         for folder in {name.rpartition("/")[0] for name in pending}:  # or a power cut could bring them back, unlisted
             (self._out / folder).flush()
         self._names = set(self._listed)
@@ -113,11 +116,14 @@ class OwnedFiles:
         return [*_SINGLE_FILES, *sorted(filter(layout.is_bad_records_file, self._out.names()))]
 
     def _present(self) -> list[str]:
-        names = [name for name in self._single_files() if (self._out / name).exists()]
-        names += [name for name in (*_SHARD_FOLDERS, "tokenizer") if (self._out / name).is_file()]
-        return names + [
-            f"{folder}/{name}" for folder in _SHARD_FOLDERS for name in sorted((self._out / folder).names())
-        ]
+        top = set(self._out.names())
+        singles = [name for name in self._single_files() if name.partition("/")[0] in top]
+        folders = [folder for folder in (*_SHARD_FOLDERS, "tokenizer") if folder in top]
+        names = [name for name in singles if (self._out / name).exists()]
+        names += [name for name in folders if (self._out / name).is_file()]
+        for folder in (folder for folder in folders if folder in _SHARD_FOLDERS):
+            names += [f"{folder}/{name}" for name in sorted((self._out / folder).names())]
+        return names
 
 
 def remove_work(out: Location) -> None:
@@ -134,6 +140,8 @@ def _remove_runs(work: Location) -> None:
     for name in work.names():
         if RUN_NAME.fullmatch(name) or _DISCARDED.fullmatch(name):
             (work / name).remove_tree()
+            if work.is_remote:
+                private_folder(work / name).remove_tree()
 
 
 def _listed_in(manifest: Manifest) -> set[str]:

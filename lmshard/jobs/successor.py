@@ -12,15 +12,21 @@ from lmshard.jobs.tokenize.plan import TokenizePlan
 from lmshard.observer import Observer
 from lmshard.options.finding import FIND_COMMAND
 from lmshard.storage import Location
+from lmshard.storage.remote.patience import waiting_out_outages
 
 
-def carry_on(file: Location, observer: Observer) -> Outcome | SearchOutcome:
+@waiting_out_outages()
+def carry_on(file: Location, observer: Observer) -> tuple[str | None, Outcome | SearchOutcome]:
+    """OUT, and how far the run has got."""
     try:
         handover = msgspec.json.decode(file.read(), type=Handover)
     except msgspec.DecodeError:
         raise LmshardError("Another lmshard began this detached run. Run its command again, to resume.") from None
     if handover.command == FIND_COMMAND:
-        return run_search(msgspec.json.decode(handover.plan, type=FindPlan), None, observer, successor=True)
+        search = msgspec.json.decode(handover.plan, type=FindPlan)
+        return search.options.out, run_search(search, None, observer, successor=True)
     if handover.command == PackRecipe.command:
-        return run_plan(msgspec.json.decode(handover.plan, type=PackPlan), build_packed, observer, successor=True)
-    return run_plan(msgspec.json.decode(handover.plan, type=TokenizePlan), build_dataset, observer, successor=True)
+        packing = msgspec.json.decode(handover.plan, type=PackPlan)
+        return packing.options.out, run_plan(packing, build_packed, observer, successor=True)
+    plan = msgspec.json.decode(handover.plan, type=TokenizePlan)
+    return plan.options.out, run_plan(plan, build_dataset, observer, successor=True)

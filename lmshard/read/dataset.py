@@ -4,7 +4,6 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
@@ -14,10 +13,12 @@ from lmshard.format import layout
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Manifest, Packing, read_stored_manifest
 from lmshard.read.listing import open_shards, was_appended_to
+from lmshard.read.remote.split import RemoteSplit
 from lmshard.read.shards import ShardSet
 from lmshard.read.split import SPLITS, Split
 from lmshard.read.stream import Stream
-from lmshard.storage import PathLike, locate
+from lmshard.storage import PathLike, locate, path_or_url
+from lmshard.storage.remote.patience import waiting_out_outages
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +53,13 @@ class Documents(Sequence[Document]):
         split = self._split
         split.require_unchanged()
         ((shard, at, _),) = split.index.spans(number, number + 1)
-        entry = dict(zip(split.index.dtype.names or (), split.index.file(shard)[at].item()))
+        entry = dict(zip(split.index.dtype.names or (), split.index.part(shard, at, at + 1)[0].item()))
         fits = 0 <= entry["start"] < entry["end"] <= split.shards[shard].tokens
         if not fits or not 0 <= entry["file"] < len(self._sources):
             raise split.damaged_index(shard)
-        span = slice(entry["start"], entry["end"])
-        tokens = split.tokens.file(shard)[span]
-        mask = np.ones(len(tokens), bool) if split.mask is None else split.mask.file(shard)[span]
+        span = (shard, entry["start"], entry["end"])
+        tokens = split.tokens.part(*span)
+        mask = np.ones(len(tokens), bool) if split.mask is None else split.mask.part(*span)
         return Document(tokens, mask, self._sources[entry["file"]], entry["row"], entry.get("offset", 0))
 
 
@@ -67,7 +68,7 @@ class Dataset:
 
     def __init__(self, path: PathLike) -> None:
         self.location = locate(path)
-        self.path = Path(str(self.location))
+        self.path = path_or_url(self.location)
         self._read_from(open_shards(self.location))
 
     def _read_from(self, shard_set: ShardSet) -> None:
@@ -127,7 +128,8 @@ class Dataset:
 
     def open_split(self, name: str, scattered: bool = False) -> Split:
         """A split with maps of its own, so that how one reader goes through it does not slow another."""
-        return Split(self._shard_set, _known_split(name), scattered)
+        split_type = RemoteSplit if self.location.is_remote else Split
+        return split_type(self._shard_set, _known_split(name), scattered)
 
     def tokens(self, split: str = "train") -> Stream:
         """A split's tokens as one sliceable sequence."""
@@ -187,7 +189,8 @@ def _known_split(name: str) -> str:
 
 def _reopen(path: str, fingerprint: str) -> Dataset:
     """Pickles name this function, so it keeps its name and its module."""
-    return Dataset(path).as_it_was(fingerprint)
+    with waiting_out_outages():  # a worker may be started in mid-run
+        return Dataset(path).as_it_was(fingerprint)
 
 
 def require_still_in_place(dataset: Dataset) -> None:

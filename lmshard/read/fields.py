@@ -1,6 +1,6 @@
 """Turn chosen samples into the fields of a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from lmshard.errors import LmshardError, did_you_mean
 from lmshard.format.layout import Array
 from lmshard.read.samples import IGNORE, Questions, Rows, Samples
+from lmshard.read.split import Reads, Split
 
 Batch = dict[str, Array]
 
@@ -59,6 +60,8 @@ class Batcher:
         self._isolating = bool(self._isolate.any())
         self._has_segments = any(field in _SEGMENT_FIELDS for field in self.fields)
         self._boundaries = self._isolating or self._has_segments
+        self._remote = [number for number, source in enumerate(sources) if source.dataset.location.is_remote]
+        self.has_remote_source = bool(self._remote)
 
     def _check(self, field: str) -> None:
         if field not in FIELDS:
@@ -79,6 +82,15 @@ class Batcher:
         answers = self._questions.answers(picks.samples) if self._questions else {}
         batch = {field: answers[field] if field in answers else getattr(made, field)() for field in self.fields}
         return batch, made.left_out
+
+    def remote_reads(self, picks: Picks) -> Iterator[tuple[Split, Reads]]:
+        """What a batch of these picks will read from the sources that lie at URLs."""
+        for number in self._remote:
+            source = self._sources[number]
+            if len(mine := np.flatnonzero(picks.sources == number)):
+                boundaries = source.isolate or self._has_segments
+                for reads in source.reads(picks.samples[mine], picks.offsets[mine], picks.length, boundaries):
+                    yield source.split, reads
 
     def _rows(self, picks: Picks) -> Rows:
         if len(self._sources) == 1 and not picks.filled:

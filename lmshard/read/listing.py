@@ -6,60 +6,45 @@ Both fail at the start if a shard is missing or cut short, and not hours into a 
 import copy
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.arrays import RESTORE, array_in, damaged, missing, read_header
+from lmshard.format.arrays import RESTORE, damaged, read_header
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Manifest, before_append, fingerprint, read_manifest, shard_checksums
+from lmshard.read.files import Files, Wanted
+from lmshard.read.remote.files import RemoteFiles
+from lmshard.read.remote.watch import RemoteWatch
 from lmshard.read.shards import Shard, ShardSet
-from lmshard.read.watch import Sentinel, Watch
+from lmshard.read.watch import Sentinel, Vouch, Watch
 from lmshard.storage import Location
+from lmshard.storage.remote.array import Items
+from lmshard.storage.remote.patience import Denied, StoreError
 
-# Past this, every rank asking for every size would swamp a shared file system. Shards are checked when mapped too.
-_MAX_SIZE_CHECKS = 20_000
-_HEADER_BYTES = 128  # what numpy writes for a plain array
 _FINGERPRINT_TOKENS = 1024
 
 
 class _NpyShards(ShardSet):
     """Each shard is an .npy file."""
 
-    _watch: Watch
+    _files: Files
+
+    def _watch(self, vouch: Vouch, sentinel: Sentinel | None = None) -> None:
+        if self.root.is_remote:
+            self._files = RemoteFiles(RemoteWatch(self.root, vouch, sentinel))
+        else:
+            self._files = Files(Watch(self.root, vouch, sentinel))
 
     def _token_file(self, shard: Shard) -> Location:
         raise NotImplementedError
 
-    def tokens(self, shard: Shard, scattered: bool) -> Array:
-        return self._map(self._token_file(shard), self.dtype, shard.tokens, scattered)
+    def tokens(self, shard: Shard, scattered: bool) -> Items:
+        return self._files.array(self._token_file(shard), self.dtype, shard.tokens, scattered)
 
     def require_unchanged(self) -> None:
-        self._watch.look()
-
-    def _map(self, file: Location, dtype: np.dtype[Any], items: int, scattered: bool = False) -> Array:
-        return array_in(file, self._map_bytes(file, scattered), dtype, items)
-
-    def _map_bytes(self, file: Location, scattered: bool) -> Array:
-        try:
-            return self._watch.map(file, scattered)
-        except FileNotFoundError:
-            raise LmshardError(
-                f"{file} is missing, so the dataset was moved, removed or replaced after it was opened. {RESTORE}"
-            ) from None
-
-    def _check_sizes(self) -> None:
-        for shard in self.shards[:_MAX_SIZE_CHECKS]:
-            file = self._token_file(shard)
-            info = file.info()
-            if info is None:
-                raise missing(file)
-            self._watch.note(file, info)
-            if info.size != _HEADER_BYTES + shard.tokens * self.dtype.itemsize:
-                self.tokens(shard, scattered=True)  # says what is wrong, unless only the header is unusual
-        self._watch.opened()
+        self._files.watch.look()
 
 
 class ListedShards(_NpyShards):
@@ -70,12 +55,16 @@ class ListedShards(_NpyShards):
 
     @staticmethod
     def recognizes(root: Location) -> bool:
-        # Another tool's folder of shards may have a manifest.json of its own.
-        return (root / layout.MANIFEST).exists() and not any(fnmatchcase(n, "*_i_*_t_*.npy") for n in root.names())
+        if not (root / layout.MANIFEST).exists():
+            return False
+        try:  # another tool's folder of shards may have a manifest.json of its own
+            return not any(fnmatchcase(name, "*_i_*_t_*.npy") for name in root.names())
+        except Denied:  # a reader need not be allowed to list
+            return True
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)
-        self._watch = Watch(root, self._has_checksum, Sentinel(root / layout.MANIFEST, self._was_appended_to))
+        self._watch(self._has_checksum, Sentinel(root / layout.MANIFEST, self._was_appended_to))
         manifest = self.manifest = read_manifest(root)
         self.shards = [Shard(s["number"], s["tokens"], s["padding"], s["documents"]) for s in manifest["shards"]]
         self.dtype = np.dtype(manifest["dtype"])
@@ -83,8 +72,8 @@ class ListedShards(_NpyShards):
         self.index_dtype = layout.index_dtype(manifest["kind"], packed=manifest["packing"] is not None)
         self.has_masks = layout.has_masks(manifest["kind"])
         for folder in layout.shard_folders(manifest["kind"]):
-            self._check_present(folder)
-        self._check_sizes()
+            self._check_folder(folder)
+        self._files.watch.opened()
 
     def before_append(self, number: int) -> ShardSet:
         earlier = copy.copy(self)
@@ -96,15 +85,15 @@ class ListedShards(_NpyShards):
     def _was_appended_to(self) -> bool:
         return was_appended_to(self.root, self.manifest)
 
-    def index(self, shard: Shard) -> Array:
-        return self._map(self._file(layout.INDEX, shard), self.index_dtype, shard.documents)
+    def index(self, shard: Shard) -> Items:
+        return self._files.array(self._file(layout.INDEX, shard), self.index_dtype, shard.documents)
 
-    def mask(self, shard: Shard, scattered: bool) -> Array:
-        return self._map(self._file(layout.MASKS, shard), np.dtype(bool), shard.tokens, scattered)
+    def mask(self, shard: Shard, scattered: bool) -> Items:
+        return self._files.array(self._file(layout.MASKS, shard), np.dtype(bool), shard.tokens, scattered)
 
     def read_file(self, name: str) -> bytes:
         file = self.root / name
-        data = self._map_bytes(file, scattered=False)
+        data = self._files.content(file)
         if name in self._checksums and _checksum(data) not in (None, self._checksums[name]):
             raise damaged(file)
         return data.tobytes()
@@ -132,11 +121,13 @@ class ListedShards(_NpyShards):
     def _file(self, folder: str, shard: Shard) -> Location:
         return self.root / layout.shard_file(folder, shard.number, shard.tokens)
 
-    def _check_present(self, folder: str) -> None:
-        present = {f"{folder}/{name}" for name in (self.root / folder).names()}
+    def _check_folder(self, folder: str) -> None:
+        dtype = {layout.SHARDS: self.dtype, layout.INDEX: self.index_dtype, layout.MASKS: np.dtype(bool)}[folder]
+        wanted = []
         for shard in self.shards:
-            if layout.shard_file(folder, shard.number, shard.tokens) not in present:
-                raise missing(self._file(folder, shard))
+            name = layout.shard_file(folder, shard.number, shard.tokens).removeprefix(f"{folder}/")
+            wanted.append(Wanted(name, shard.documents if folder == layout.INDEX else shard.tokens))
+        self._files.check(self.root / folder, wanted, dtype, sizes=folder == layout.SHARDS)
 
 
 def _checksum(data: Array) -> str | None:
@@ -152,6 +143,8 @@ def was_appended_to(root: Location, manifest: Manifest) -> bool:
     """Whether the dataset that lies there now is this one, with nothing changed but by appends."""
     try:
         now = read_manifest(root)
+    except StoreError:
+        raise
     except (LmshardError, OSError):
         return False
     return any(version["checksum"] == manifest["checksum"] for version in now.get("earlier", []))
@@ -166,7 +159,7 @@ class BareShards(_NpyShards):
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)
-        self._watch = Watch(root, vouch=lambda file, data: False)  # there are no checksums
+        self._watch(vouch=lambda file, data: False)  # there are no checksums
         named = self._find()
         self.shards = [shard for shard, _ in named]
         self._names = dict(named)
@@ -177,7 +170,7 @@ class BareShards(_NpyShards):
             raise LmshardError(
                 f"{self._token_file(first)} holds {self.dtype}, and token ids are integers. Convert the shards."
             )
-        self._check_sizes()
+        self._files.check(root, [Wanted(name, shard.tokens) for shard, name in named], self.dtype, sizes=True)
         samples = [self.tokens(shard, scattered=True)[:_FINGERPRINT_TOKENS].tolist() for shard in (first, last)]
         self.fingerprint = fingerprint([[shard.tokens for shard in self.shards], samples])
 
@@ -217,4 +210,6 @@ def open_shards(root: Location) -> ShardSet:
             return shard_set(root)
     if (root / layout.WORK).exists():
         raise LmshardError(f"{root} is unfinished. Run the command that began it again, to finish it.")
+    if root.is_remote:
+        raise LmshardError(f"There is no {root / layout.MANIFEST}. Name the folder that `lmshard tokenize -o` wrote.")
     raise LmshardError(f"{root} is not a folder. Name the folder that `lmshard tokenize -o` wrote.")

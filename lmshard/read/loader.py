@@ -12,11 +12,13 @@ from lmshard.read.fields import Batch, Batcher, LeftOut, keep_heap_for
 from lmshard.read.forks import pause_for_forks
 from lmshard.read.options import Data, SampleOptions, Weights, token_count, whole_number
 from lmshard.read.ranks import resolve_rank
+from lmshard.read.remote.ahead import fetched_ahead
 from lmshard.read.resume import resume
 from lmshard.read.sequence import SampleSequence
 from lmshard.read.state import read_state, save_state
 from lmshard.read.steps import Shape, steps_from
 from lmshard.read.usage import Usage, usage_at
+from lmshard.storage.remote.patience import waiting_out_outages
 
 B = TypeVar("B")
 _MADE_ON_OPENING = (
@@ -120,6 +122,8 @@ class BaseLoader(Generic[B]):
         batcher = self._batcher
         keep_heap_for(shape.batch_size * shape.length * len(batcher.fields))
         steps = steps_from(self._sequence, position, self.rank, self.world_size, shape, self._drop_last)
+        if batcher.has_remote_source:
+            steps = fetched_ahead(steps, batcher, shape)
 
         def arrays() -> Iterator[tuple[Batch, Effect]]:
             for picks, after in steps:
@@ -315,7 +319,8 @@ class BaseLoader(Generic[B]):
         if "_recipe" in attributes:
             attributes["_options"] = SampleOptions.from_old_pickle(attributes.pop("_recipe"))
         vars(self).update(attributes)
-        self._open()
+        with waiting_out_outages():  # a worker may be started in mid-run
+            self._open()
         sequence, self._position, _ = resume(self._opened, state, strict=True)
         self._serve(sequence)
 

@@ -13,7 +13,7 @@ from lmshard.format.manifest import Choice
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclusion import Excluded
 from lmshard.read.options import SampleOptions
-from lmshard.read.split import Pieces, Split
+from lmshard.read.split import Pieces, Reads, Split
 
 IGNORE = -100
 
@@ -52,6 +52,10 @@ class Samples(ABC):
     @abstractmethod
     def rows(self, samples: Array, offsets: Array | int, length: int, boundaries: bool) -> Rows:
         """With `boundaries`, the rows have their `starts`."""
+
+    @abstractmethod
+    def reads(self, samples: Array, offsets: Array | int, length: int, boundaries: bool) -> list[Reads]:
+        """What serving these rows will read, so that it can be fetched beforehand."""
 
     def _read(self, starts: list[int], length: int) -> Rows:
         self.split.require_unchanged()
@@ -119,6 +123,10 @@ class Windows(Samples):
                 rows.starts = self._document_starts(pieces, rows.tokens.shape)
         return rows
 
+    def reads(self, samples: Array, offsets: Array | int, length: int, boundaries: bool) -> list[Reads]:
+        starts = np.minimum(samples * self.seq_len + offsets, len(self.split.tokens) - 1).tolist()
+        return [Reads(starts, length + 1, piece_width=length + 1 if boundaries or self.excluded else 0)]
+
     def _document_starts(self, pieces: Pieces, shape: tuple[int, ...]) -> Array:
         begins_here = pieces.starts >= 0
         if self._packed:  # a piece that `concat` cut from the row before continues its document
@@ -148,6 +156,9 @@ class PackedRows(Samples):
         rows.inputs = rows.known = pieces.row_ends
         self._mark_excluded(rows, pieces)
         return rows
+
+    def reads(self, samples: Array, offsets: Array | int, length: int, boundaries: bool) -> list[Reads]:
+        return [Reads((samples * length).tolist(), length + 1, piece_width=length)]
 
 
 class Questions(Samples):
@@ -193,6 +204,10 @@ class Questions(Samples):
             rows.excluded = np.repeat(hit[:, None], length + 1, axis=1)
             rows.excluded_documents = int(np.count_nonzero(hit))
         return rows
+
+    def reads(self, samples: Array, offsets: Array | int, length: int, boundaries: bool) -> list[Reads]:
+        starts, stops = self.extents(samples, offsets, length)
+        return [Reads(starts.tolist(), length + 1), Reads(stops.tolist(), 1)]
 
     def answers(self, samples: Array) -> dict[str, Array]:
         """The multiple-choice fields. A sample of -1 is filling, and an excluded question is served like it."""

@@ -7,9 +7,9 @@ import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format.arrays import RESTORE
-from lmshard.format.layout import Array
 from lmshard.format.manifest import Manifest
 from lmshard.storage import Location
+from lmshard.storage.remote.array import Items
 
 
 class Shard(NamedTuple):
@@ -38,14 +38,14 @@ class ShardSet(ABC):
         """Whether this format is the one to open `root`, or to say what is wrong with it."""
 
     @abstractmethod
-    def tokens(self, shard: Shard, scattered: bool) -> Array:
+    def tokens(self, shard: Shard, scattered: bool) -> Items:
         """A flat array of `dtype`. `scattered` says that it will be read in small pieces, in no order."""
 
-    def index(self, shard: Shard) -> Array:
+    def index(self, shard: Shard) -> Items:
         """An entry of `index_dtype` for each document, in order."""
         raise NotImplementedError
 
-    def mask(self, shard: Shard, scattered: bool) -> Array:
+    def mask(self, shard: Shard, scattered: bool) -> Items:
         """A bool for each token, true where it is trained on."""
         raise NotImplementedError
 

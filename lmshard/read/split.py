@@ -1,6 +1,7 @@
 """The shards of one split, as streams of tokens, mask bits and index entries."""
 
 from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from lmshard.errors import LmshardError
 from lmshard.format.layout import Array
 from lmshard.read.shards import ShardSet
-from lmshard.read.stream import Stream
+from lmshard.read.stream import Span, Stream
+from lmshard.storage.remote.array import Items
 
 SPLITS = ("train", "val")
 
@@ -23,6 +25,14 @@ class Pieces(NamedTuple):
     row_ends: Array  # for each row, the end of its last piece
 
 
+class Reads(NamedTuple):
+    """What making some rows will ask of a split."""
+
+    starts: list[int]
+    width: int  # of tokens and masks
+    piece_width: int = 0  # for `pieces`, if that is called
+
+
 class Split:
     def __init__(self, shard_set: ShardSet, name: str, scattered: bool = False) -> None:
         """`scattered` says that tokens will be read a window at a time, in no order."""
@@ -30,13 +40,9 @@ class Split:
         sizes = [shard.tokens for shard in shards]
         self.name = name
         self.shards = shards
-        self.tokens = Stream(
-            lambda at: shard_set.tokens(shards[at], scattered),
-            sizes,
-            shard_set.dtype,
-            scattered,
-            before_slice=shard_set.require_unchanged,
-        )
+        self._shard_set = shard_set
+        self._scattered = scattered
+        self.tokens = self._stream(lambda at: shard_set.tokens(shards[at], scattered), sizes, shard_set.dtype)
         # Where rows are cut from the stream, padding ends a stretch of it: the split, or what one append added.
         ends = [
             (end, shard) for end, shard in zip(self.tokens.edges[1:], shards) if shard.padding or shard is shards[-1]
@@ -46,12 +52,14 @@ class Split:
         self.first_real_end = int(self._real_ends[0]) if shards else 0
         self.mask: Stream | None = None
         if shard_set.has_masks:
-            self.mask = Stream(lambda at: shard_set.mask(shards[at], scattered), sizes, np.dtype(bool), scattered)
-        self._shard_set = shard_set
+            self.mask = self._stream(lambda at: shard_set.mask(shards[at], scattered), sizes, np.dtype(bool))
         self._index: Stream | None = None
         if shard_set.index_dtype is not None:
             documents = [shard.documents for shard in shards]
-            self._index = Stream(lambda at: shard_set.index(shards[at]), documents, shard_set.index_dtype)
+            self._index = self._stream(lambda at: shard_set.index(shards[at]), documents, shard_set.index_dtype)
+
+    def _stream(self, open_file: Callable[[int], Items], counts: Sequence[int], dtype: np.dtype[Any]) -> Stream:
+        return Stream(open_file, counts, dtype, self._scattered, before_slice=self._shard_set.require_unchanged)
 
     @property
     def index(self) -> Stream:
@@ -73,7 +81,7 @@ class Split:
         """The index entries of documents [first, last), with `start` and `end` counted from the split's start."""
         found = []
         for number, low, high in self.index.spans(first, last):
-            entries = self.index.file(number)[low:high].copy()
+            entries = self.index.part(number, low, high).copy()
             if not _lie_in_order(entries, self.shards[number].tokens):
                 raise self.damaged_index(number)
             entries["start"] += self.tokens.edges[number]
@@ -88,17 +96,9 @@ class Split:
 
         The entries are checked here, as they are used: to check a whole index would be to read it all on every rank.
         """
-        found: list[Any] = []
-        rows, shifts = [], []
-        firsts = np.array(starts)
-        stretch_ends = self._stretch_ends.take(self._stretch_ends.searchsorted(firsts, "right"), mode="clip")
-        stops = np.minimum(firsts + width, stretch_ends).tolist()
-        for row, (start, stop) in enumerate(zip(starts, stops)):
-            for number, low, high in self.tokens.spans(start, stop):
-                index = self.index.file(number)
-                found.append(index[index["end"].searchsorted(low, "right") : index["start"].searchsorted(high)])
-                rows.append(row)
-                shifts.append(self.tokens.edges[number] - start)
+        rows, spans = self._spans_of_rows(starts, width)
+        found = self._entries_in(spans)
+        shifts = [self.tokens.edges[span[0]] - starts[row] for row, span in zip(rows, spans)]
         counts = list(map(len, found))
         entries = np.frombuffer(b"".join(found), self.index.dtype)  # several times faster than np.concatenate
         piece_rows = np.repeat(rows, counts)
@@ -110,11 +110,32 @@ class Split:
         if padded:
             sound = (row_ends > 0) & (row_ends <= width)
         else:
+            firsts = np.array(starts)
             sound = row_ends >= np.minimum(width, self.real_ends(firsts) - firsts)
         sound[piece_rows[~_tile_their_rows(pieces, may_begin_before=not padded)]] = False
         if not sound.all():
             raise self.damaged_index(bisect_right(self.tokens.edges, starts[sound.argmin()]) - 1)
         return pieces
+
+    def _spans_of_rows(self, starts: list[int], width: int) -> tuple[list[int], list[Span]]:
+        """Each span's row, and the spans. A row ends with its stretch."""
+        firsts = np.array(starts)
+        stretch_ends = self._stretch_ends.take(self._stretch_ends.searchsorted(firsts, "right"), mode="clip")
+        stops = np.minimum(firsts + width, stretch_ends).tolist()
+        rows, spans = [], []
+        for row, (start, stop) in enumerate(zip(starts, stops)):
+            for span in self.tokens.spans(start, stop):
+                rows.append(row)
+                spans.append(span)
+        return rows, spans
+
+    def _entries_in(self, spans: list[Span]) -> list[Any]:
+        """For each span of tokens, the index entries that overlap it."""
+        found = []
+        for number, low, high in spans:
+            index = self.index.file(number)
+            found.append(index[index["end"].searchsorted(low, "right") : index["start"].searchsorted(high)])
+        return found
 
     def require_unchanged(self) -> None:
         self._shard_set.require_unchanged()

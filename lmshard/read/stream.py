@@ -13,6 +13,9 @@ import numpy as np
 
 from lmshard.format.layout import Array
 from lmshard.storage.mapping import will_need
+from lmshard.storage.remote.array import Items
+
+Span = tuple[int, int, int]  # a file's number, and a range within it
 
 # For the whole process. Linux allows 65,530 maps, and page tables grow to 0.2% of the bytes mapped.
 _MAX_MAPS = 16_384
@@ -25,7 +28,7 @@ class Stream:
 
     def __init__(
         self,
-        open_file: Callable[[int], Array],
+        open_file: Callable[[int], Items],
         counts: Sequence[int],
         dtype: np.dtype[Any],
         scattered: bool = False,
@@ -54,8 +57,15 @@ class Stream:
         array = self._arrays.get(number)
         return self._map(number) if array is None else array
 
-    def spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """The file number, and the range within it, of each file that [start, stop) touches."""
+    def unread(self, number: int) -> Items:
+        """A file of which only some ranges may be wanted."""
+        return self.file(number)
+
+    def part(self, number: int, low: int, high: int) -> Array:
+        return self.file(number)[low:high]
+
+    def spans(self, start: int, stop: int) -> Iterator[Span]:
+        """One for each file that [start, stop) touches."""
         edges, stop = self.edges, min(stop, len(self))
         while start < stop:
             number = bisect_right(edges, start) - 1
@@ -64,7 +74,7 @@ class Stream:
             start = end
 
     def views(self, start: int, stop: int) -> Iterator[Array]:
-        return (self.file(number)[low:high] for number, low, high in self.spans(start, stop))
+        return (self.part(*span) for span in self.spans(start, stop))
 
     def gather(self, starts: Sequence[int], width: int) -> Array:
         """A read-only row of `width` items from each start, with zeros past the end of the stream."""
@@ -84,7 +94,7 @@ class Stream:
         return np.frombuffer(b"".join(pieces), self.dtype).reshape(len(starts), width)
 
     def _map(self, number: int) -> Array:
-        array = self._open_file(number)
+        array = self._open_file(number)[:]
         self._arrays[number] = array
         self._buffers[number] = array.data
         _budget.add(_Mapped(weakref.ref(self), number, array.nbytes))

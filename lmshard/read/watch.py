@@ -7,7 +7,7 @@ from collections.abc import Callable
 from lmshard.errors import LmshardError
 from lmshard.format.layout import Array
 from lmshard.storage import Location
-from lmshard.storage.location import FileInfo
+from lmshard.storage.info import FileInfo
 
 _LOOK_SECONDS = 0.001  # so that a loop that does nothing but read is not slowed
 
@@ -21,6 +21,7 @@ class Sentinel:
         self._file = file
         self._was_appended_to = was_appended_to
         self._info = file.info()
+        self.modified = self._info.modified if self._info else 0.0
 
     def shows_other_data(self) -> bool:
         info = self._file.info()

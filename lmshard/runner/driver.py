@@ -11,9 +11,11 @@ from lmshard.runner.executors.local import LocalExecutor
 from lmshard.runner.executors.ray import RayExecutor, require_ray
 from lmshard.runner.executors.slurm.arrays import SlurmExecutor
 from lmshard.runner.executors.slurm.client import require_slurm
+from lmshard.runner.executors.slurm.rounds import private_folder
 from lmshard.runner.stages import Stages, StageStatus
 from lmshard.runner.task import Executor
 from lmshard.runner.workspace import Workspace
+from lmshard.storage.remote.patience import StoreError
 
 _CLUSTER_WORKERS = 64  # to size units by, when a cluster's size is not given
 
@@ -50,14 +52,15 @@ def _executor(
         return RayExecutor(options.ray_address, options.workers)
     successor_command = None
     if options.detach:
-        file = workspace.folder / "handover.json"
+        file = private_folder(workspace.folder) / "handover.json"
+        file.parent.make_folder()
         file.write(handover(), private=True)
         successor_command = [sys.executable, "-m", "lmshard", SUCCESSOR_COMMAND, str(file)]
     return SlurmExecutor(workspace.folder, options, successor_command, fresh=not successor, warn=observer.warn)
 
 
 def _note_error(workspace: Workspace, error: str | None) -> None:
-    status = StageStatus.read(workspace.folder)
-    status.error = None if error is None else error.encode(errors="replace").decode()
-    with suppress(OSError):  # the disk may be what failed
+    with suppress(OSError, StoreError):  # the disk or the store may be what failed
+        status = StageStatus.read(workspace.folder)
+        status.error = None if error is None else error.encode(errors="replace").decode()
         status.write(workspace.folder)

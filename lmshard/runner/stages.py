@@ -97,7 +97,7 @@ class Stages:
         results = self._earlier_results(stage, tasks, result_type, retry)
         pending = [task for task in tasks if task.key not in results]
         here = {task.key for task, assignment in zip(tasks, assignments) if assignment.here}
-        pace = report_seconds(self._most_at_once(len(pending)))
+        pace = report_seconds(folder, self._most_at_once(len(pending)))
         tally = _Tally(folder, stage, tasks, pending, self.observer, pace)
         failed = True
         try:
@@ -133,15 +133,16 @@ class Stages:
         receipts.make_folder()
         done = set(receipts.names())
         results = {}
-        for task in tasks:
-            if task.key not in done:
-                continue
+
+        def reuse(task: Task) -> None:
             result, _ = _unpack(task.receipt_file.read(), result_type)
             if retry and not self._successor and retry(result):
                 task.receipt_file.remove()
             else:
                 results[task.key] = result
                 free_inputs(task)
+
+        receipts.at_once(reuse, (task for task in tasks if task.key in done))
         return results
 
     def _completions(self, pending: list[Task], here: set[str], pace: float) -> Completions:

@@ -16,10 +16,13 @@ from msgspec import Struct
 
 from lmshard.errors import explain
 from lmshard.storage import Location, locate
+from lmshard.storage.remote.patience import StoreError, waiting_out_outages
 
 DONE, RUNNING, FAILED = "done", "running", "failed"
 IN_USE = "in-use"  # a file that goes with the work folder, by which a straggler learns that its job is over
 _SHORTEST_REPORT_SECONDS, _LONGEST_REPORT_SECONDS = 0.5, 30
+_SHORTEST_REMOTE_REPORT_SECONDS = 3  # a task waits for each, and a store charges for it
+_REMOTE_QUIET_SECONDS = 1  # a shorter task makes none there
 _REPORTS_A_SECOND = 32  # from all workers together: each is a create and a rename, perhaps on a shared file system
 SIGN_OF_LIFE_SECONDS = 4 * _LONGEST_REPORT_SECONDS  # a report that is younger shows that its task is alive
 
@@ -98,7 +101,9 @@ class Report:
         self.tokens = 0
         self._task = task
         self._listener = listener
-        self._due = 0.0
+        self._file = task.progress_file
+        self._is_written = False
+        self._due = time.monotonic() + _REMOTE_QUIET_SECONDS if self._file.is_remote else 0.0
 
     def __call__(self, weight: int, tokens: int) -> None:
         self.tokens = tokens
@@ -106,34 +111,44 @@ class Report:
             return
         self._due = time.monotonic() + self._task.report_seconds
         progress = TaskProgress(min(weight, self._task.weight), tokens, socket.gethostname())
-        self._task.progress_file.write(msgspec.json.encode(progress), durable=False)
+        self._is_written = True
+        self._file.write(msgspec.json.encode(progress), durable=False)
         if self._listener:
             self._listener(progress)
 
+    def withdraw(self) -> None:
+        if self._is_written:
+            with suppress(OSError, StoreError):
+                self._file.remove()
 
-def report_seconds(at_once: int) -> float:
+
+def report_seconds(folder: Location, at_once: int) -> float:
     """The time between one task's reports, when so many tasks may be running."""
-    return min(_LONGEST_REPORT_SECONDS, max(_SHORTEST_REPORT_SECONDS, at_once / _REPORTS_A_SECOND))
+    shortest = _SHORTEST_REMOTE_REPORT_SECONDS if folder.is_remote else _SHORTEST_REPORT_SECONDS
+    return min(_LONGEST_REPORT_SECONDS, max(shortest, at_once / _REPORTS_A_SECOND))
 
 
 def receipts_folder(folder: Location, stage: str) -> Location:
     return folder / DONE / stage
 
 
+@waiting_out_outages()
 def run_task(task: Task, listener: Listener | None = None) -> bytes | None:
     """The task's receipt, or None if its job is over."""
     receipt = task.receipt()
     if receipt is None:
+        report = Report(task, listener)
         try:
-            receipt = _attempt(task, Report(task, listener))
+            receipt = _attempt(task, report)
+        except StoreError:
+            raise
         except Exception as error:
             # A twin may have finished first, and freed what this one was reading.
             receipt = task.receipt()
             if receipt is None and (locate(task.folder) / IN_USE).is_file():
                 raise (explain(error) if isinstance(error, OSError) else error) from None
         finally:
-            with suppress(OSError):
-                task.progress_file.remove()
+            report.withdraw()
     if receipt is not None:
         free_inputs(task)
     return receipt
@@ -142,12 +157,16 @@ def run_task(task: Task, listener: Listener | None = None) -> bytes | None:
 def free_inputs(task: Task) -> None:
     folder = locate(task.folder)
     receipts = receipts_folder(folder, task.stage)
-    for shared in task.frees:
+
+    def is_free(shared: SharedInput) -> bool:
+        if shared.first == shared.last:  # the task itself, which is done
+            return True
         if not (folder / shared.name).is_file():  # or resuming would look at every receipt for every task
-            continue
+            return False
         readers = range(shared.last, shared.first - 1, -1)  # the last is the likeliest not to be done
-        if all((receipts / str(key)).is_file() for key in readers):
-            (folder / shared.name).remove()
+        return all((receipts / str(key)).is_file() for key in readers)
+
+    folder.remove_files(shared.name for shared in task.frees if is_free(shared))
 
 
 def _attempt(task: Task, report: Report) -> bytes:
@@ -162,10 +181,12 @@ def _attempt(task: Task, report: Report) -> bytes:
 
 def running(folder: Location, stage: str) -> dict[str, TaskProgress]:
     """The tasks of a stage that have begun and not ended, by key."""
-    found = {}
-    for name in (folder / RUNNING).names():
-        its_stage, _, key = name.rpartition(".")
-        if its_stage == stage:
-            with suppress(OSError, msgspec.DecodeError):  # it may end while we look
-                found[key] = msgspec.json.decode((folder / RUNNING / name).read(), type=TaskProgress)
-    return found
+
+    def progress_of(key: str) -> TaskProgress | None:
+        with suppress(OSError, msgspec.DecodeError):  # it may end while we look
+            return msgspec.json.decode((folder / RUNNING / f"{stage}.{key}").read(), type=TaskProgress)
+        return None
+
+    names = (name.rpartition(".") for name in (folder / RUNNING).names())
+    keys = [key for its_stage, _, key in names if its_stage == stage]
+    return {key: progress for key, progress in zip(keys, folder.at_once(progress_of, keys)) if progress}

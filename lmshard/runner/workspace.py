@@ -117,8 +117,7 @@ class Workspace:
         self._save()
 
     def free(self, parts: Iterable[str]) -> None:
-        for name in parts:
-            (self.parts / name).remove()
+        self.parts.remove_files(parts)
 
     def _save(self) -> None:
         (self._work / RECORD).write(msgspec.json.encode(self._record))

@@ -29,7 +29,9 @@ _known: dict[str, Address] = {}
 
 
 def shared_in(work_folder: Location, inputs: Sequence[Input]) -> list[Input]:
-    """The same inputs, whose readers will share addresses through this folder."""
+    """The same inputs, whose readers will share addresses through this folder, if it can keep a secret."""
+    if work_folder.is_remote:
+        return list(inputs)
     folder = str(work_folder / _FOLDER)
     return [replace(item, address_folder=folder) if item.on_hub else item for item in inputs]
 

@@ -1,29 +1,46 @@
-"""Bytes in a folder. Every read and write of a dataset or a work folder goes through a `Location`."""
+"""Bytes in a folder or a store. Every read and write of a dataset or a work folder goes through a `Location`."""
 
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 from lmshard.errors import LmshardError
 from lmshard.storage.local import LocalLocation
 from lmshard.storage.location import Location
+from lmshard.storage.remote.address import STORE_SCHEMES, WEB_SCHEMES
+from lmshard.storage.remote.location import RemoteLocation
 
-__all__ = ["SCHEMES", "Location", "PathLike", "locate"]
+__all__ = ["SCHEMES", "Location", "PathLike", "locate", "path_or_url"]
 
 PathLike = str | os.PathLike[str]
 
 # The implementation that serves each scheme of URL.
-SCHEMES: dict[str, Callable[[str], Location]] = {}
+SCHEMES: dict[str, Callable[[str], Location]] = dict.fromkeys((*STORE_SCHEMES, *WEB_SCHEMES), RemoteLocation.at)
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
+_ONE_SLASH = re.compile(rf"({'|'.join(SCHEMES)}):/(?!/)", re.IGNORECASE)  # what pathlib makes of a URL
 
 
 def locate(path: PathLike) -> Location:
     """The location that a user's path stands for. `locate(str(location))` gives the same one in any process."""
     text = os.fspath(path)
     url = _URL.match(text)
+    if (mangled := _ONE_SLASH.match(text)) and not os.path.exists(text):
+        raise LmshardError(
+            f"This {mangled[1]} URL has one slash for two, as it would after a pathlib.Path held it. Give it as a "
+            f"string that begins with {mangled[1]}://, or write ./ before a folder of that name."
+        )
     if url is None:
         return LocalLocation(os.path.abspath(os.path.expanduser(text)))
     scheme = url[1].lower()
     if scheme not in SCHEMES:
-        raise LmshardError(f"lmshard cannot keep a dataset at a {scheme}:// address. Name a folder.")
+        raise LmshardError(
+            f"lmshard cannot keep a dataset at a {scheme}:// address. Name a folder, or an s3://, gs:// or az:// URL; "
+            "https:// serves for reading."
+        )
     return SCHEMES[scheme](text)
+
+
+def path_or_url(location: Location) -> Path | str:
+    """For a caller. A Path would drop one of a URL's slashes."""
+    return str(location) if location.is_remote else Path(str(location))

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmshard.storage import atomic, lock, mapping
-from lmshard.storage.location import FileInfo, Location
+from lmshard.storage.info import FileInfo
+from lmshard.storage.location import Location
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 

@@ -1,27 +1,25 @@
 """What lmshard asks of a place that keeps files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lmshard.storage.info import FileInfo
+
+T = TypeVar("T")
+R = TypeVar("R")
 _CHUNK_BYTES = 1 << 20
-
-
-class FileInfo(NamedTuple):
-    size: int
-    modified: float  # seconds since 1970, of the last change of any kind
-    version: str  # changes when the content does
-    identity: int = 0  # stays when the file is written over, and not when another takes its name
 
 
 class Location(ABC):
     """The address of a file or a folder, which need not exist. Failures are `OSError`s, as for local files."""
 
     __slots__ = ("address",)
+    is_remote = False  # if so, each call is a round trip, `map` downloads, and only files can be moved
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -46,6 +44,10 @@ class Location(ABC):
     def resolved(self) -> "Location":
         """The one address that all names of this place share."""
         return self
+
+    def at_once(self, work: Callable[[T], R], items: Iterable[T], most: int = 32) -> list[R]:
+        """The result for each item, of work that mostly waits for this store. Up to `most` wait together."""
+        return [work(item) for item in items]
 
     # Reading
 
@@ -77,13 +79,16 @@ class Location(ABC):
     def exists(self) -> bool:
         return self.is_file() or self.is_folder()
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self) -> Iterator[bytes | memoryview]:
         start = 0
         while chunk := self.read(start, start + _CHUNK_BYTES):
             yield chunk
             start += len(chunk)
 
     # Writing
+
+    def require_writable(self) -> None:  # noqa: B027
+        """As far as the address shows."""
 
     @abstractmethod
     def writing(self, *, durable: bool = True, private: bool = False) -> AbstractContextManager[BinaryIO]:
@@ -110,6 +115,11 @@ class Location(ABC):
     @abstractmethod
     def remove(self) -> None:
         """Remove a file, if there is one."""
+
+    def remove_files(self, names: Iterable[str]) -> None:
+        """Those of this folder's that exist."""
+        for name in names:
+            (self / name).remove()
 
     @abstractmethod
     def remove_if_empty(self) -> None:

@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from scripts.bench import chat, excluding, filtering, finding, packing, reading, scale, tokenizing
+from scripts.bench import chat, excluding, filtering, finding, packing, reading, scale, stores, tokenizing
 from scripts.bench.harness import Bench
 
 SECTIONS = {
@@ -18,6 +18,8 @@ SECTIONS = {
     "read": reading.warm,
     "cold": reading.cold,
     "huge": reading.huge,
+    "store-read": stores.reading,
+    "store-write": stores.writing,
     "exclude": excluding.measure,
     "find": finding.measure,
     "pack": packing.measure,

@@ -43,18 +43,22 @@ def datatrove_windows(bench: Bench) -> Iterator[Any]:
     )
 
 
-def litdata_windows(bench: Bench, tokens: np.ndarray) -> Iterator[Any]:
+def write_litdata(folder: Path, tokens: np.ndarray) -> None:
     import torch
-    from litdata import StreamingDataset, TokensLoader
+    from litdata import TokensLoader
     from litdata.streaming.cache import Cache
 
-    folder = str(bench.scratch / "litdata")
-    cache = Cache(folder, chunk_size=(LENGTH + 1) * 8192, item_loader=TokensLoader())
+    cache = Cache(str(folder), chunk_size=(LENGTH + 1) * 8192, item_loader=TokensLoader())
     for number, piece in enumerate(np.array_split(tokens, 1000)):
         cache[number] = torch.from_numpy(piece.astype(np.int32))
     cache.done()
     cache.merge()
-    data = StreamingDataset(folder, item_loader=TokensLoader(block_size=LENGTH + 1), shuffle=True)
+
+
+def litdata_windows(where: str, **options: Any) -> Iterator[Any]:
+    from litdata import StreamingDataset, TokensLoader
+
+    data = StreamingDataset(where, item_loader=TokensLoader(block_size=LENGTH + 1), shuffle=True, **options)
     return itertools.chain.from_iterable(itertools.repeat(data))
 
 
@@ -68,11 +72,12 @@ def warm(bench: Bench) -> Results:
 
     torch.set_num_threads(1)
     tokens = np.asarray(np.load(min((bench.dataset / "shards").iterdir()), mmap_mode="r"))
+    write_litdata(bench.scratch / "litdata", tokens)
     readers = {
         "lmshard": lmshard.Loader(bench.dataset, LENGTH, BATCH),
         "bare loop": bare_loop(tokens),
         "datatrove": stacked(datatrove_windows(bench)),
-        "litdata": stacked(litdata_windows(bench, tokens)),
+        "litdata": stacked(litdata_windows(str(bench.scratch / "litdata"))),
     }
     os.sync()
     rounds = [[rate(batches, 1500) for batches in readers.values()] for _ in range(1 + 2 * bench.repeats)]

@@ -1,11 +1,13 @@
-"""Real clusters. They start only where loopback is the whole network, as `scripts/test` arranges."""
+"""Real clusters and stores. They start only where loopback is the whole network, as `scripts/test` arranges."""
 
 import os
 import shutil
 import socket
+import uuid
 
 import pytest
 
+from tests.cluster.servers import Bucket, Minio, Proxy, variables
 from tests.support import Tokenize, decoded, files, run, write_jsonl
 
 
@@ -26,6 +28,28 @@ def isolated(require):
         only_loopback and "eth0" not in dict(socket.if_nameindex()).values(),
         "run `scripts/test tests/cluster`, as root",
     )
+
+
+@pytest.fixture(scope="session")
+def minio(isolated, require, tmp_path_factory):
+    require(Minio.is_installed(), "the tests on an S3 server need `minio` on PATH: see docs/stores.md")
+    server = Minio(tmp_path_factory.mktemp("minio"))
+    server.start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """A new one, which lmshard reaches through `bucket.proxy`."""
+    bucket = Bucket(minio, f"b{uuid.uuid4().hex[:12]}", Proxy(minio.port))
+    for name in list(os.environ):
+        if name.startswith("AWS_"):
+            monkeypatch.delenv(name)
+    for name, value in variables(bucket.proxy.port).items():
+        monkeypatch.setenv(name, value)
+    yield bucket
+    bucket.proxy.close()
 
 
 @pytest.fixture(scope="session")

@@ -92,3 +92,29 @@ def test_filtering_and_deduplicating(tokenize, choosing):
     arguments, local = choosing
     finish(spawn(*tokenize.arguments(*arguments, "--executor", "ray", "--workers", 2)))
     assert everything(tokenize.out) == everything(Path(local.path))
+
+
+@pytest.fixture
+def separate_disks(monkeypatch, tmp_path, tiny, large):
+    """Ask for this before `cluster`. Each node gets empty disks where the driver has its files, and scratch there."""
+    from ray._private import services
+
+    mounts = "".join(f"mount -t tmpfs none {disk} && " for disk in (tmp_path, Path(tiny).parent, large.parent))
+    inside = f'{mounts}TMPDIR={tmp_path} exec {services.RAYLET_EXECUTABLE} "$@"'
+    raylet = write(tmp_path / "raylet", f"#!/bin/sh\nexec unshare --mount sh -c '{inside}' sh \"$@\"\n")
+    raylet.chmod(0o755)
+    monkeypatch.setattr(services, "RAYLET_EXECUTABLE", str(raylet))
+
+
+def test_two_nodes_that_share_nothing_but_a_store(bucket, separate_disks, cluster, tokenize, tmp_path, large, local):
+    bucket.write("corpus/a.jsonl", large.read_bytes())
+    on_ray = ("--executor", "ray", "--ray-address", cluster.address)
+    arguments = (f"{bucket.url}/corpus", "--shuffle", "--shard-tokens", "700k", *on_ray)
+    assert "Put OUT in a store" in finish(spawn(*tokenize.arguments(*arguments)), code=1)[1]
+    url = f"{bucket.url}/out"
+    finish(spawn(*tokenize.arguments(*arguments, out=url)))
+    finish(spawn("pack", url, "-o", f"{url}-packed", "--seq-len", 512, *on_ray))
+    for folder, expected in (("out", local), ("out-packed", pack(local, tmp_path / "packed", "--seq-len", 512))):
+        arrays = {path.name: data for path, data in bucket.everything(folder).items() if path.suffix == ".npy"}
+        assert arrays == files(expected)
+    assert not any("lmshard-work" in name for name in bucket.names())

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import lmshard
-from tests.support import files, finish, pack, receipts, run, run_json, spawn, wait_for, write, write_jsonl
+from tests.support import everything, files, finish, pack, receipts, run, run_json, spawn, wait_for, write, write_jsonl
 
 SLURM = ("--executor", "slurm")
 SLOW = (*SLURM, "--engine", "reference")
@@ -179,3 +179,14 @@ def test_filtering_deduplicating_and_searching(tokenize, choosing, texts, tmp_pa
     run(*search, tmp_path / "here")
     run(*search, tmp_path / "there", *SLURM, "--slurm-cpus", 2)
     assert (tmp_path / "there").read_bytes() == (tmp_path / "here").read_bytes() != b""
+
+
+def test_a_detached_run_into_a_store(bucket, tokenize, corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    url = f"{bucket.url}/out"
+    run(*tokenize.arguments(corpus, *SLURM, "--detach", out=url))
+    assert run_json("status", url)["state"] == "running"
+    assert list(tmp_path.glob(".lmshard/slurm/*/handover.json"))
+    wait_for(lambda: not queue())
+    assert bucket.everything("out") == everything(tokenize(corpus).path)
+    assert not list(tmp_path.glob(".lmshard/slurm/*"))

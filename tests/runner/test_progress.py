@@ -71,4 +71,4 @@ def test_reports_thin_out_as_workers_grow(tmp_path, monkeypatch, renames, local,
 
 
 def test_the_slowest_reports_are_still_a_sign_of_life():
-    assert 2 * task.report_seconds(10**6) <= task.SIGN_OF_LIFE_SECONDS
+    assert 2 * task.report_seconds(locate("."), 10**6) <= task.SIGN_OF_LIFE_SECONDS

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from lmshard.storage.location import FileInfo, Location
+from lmshard.storage.info import FileInfo
+from lmshard.storage.location import Location
 
 OBJECTS = {}
 LOCKS = set()

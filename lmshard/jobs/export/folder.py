@@ -61,7 +61,7 @@ def exporting_to(target: Location, overwrite: bool) -> Iterator[NewFiles]:
     """The new files take the place of the old when the block ends. If it fails, the old stay."""
     if target.is_file():
         raise LmshardError(f"{target} is a file. Give -o a folder.")
-    swaps_whole = not target.exists() or (target.can_move() and _MADE_BY_MKFS not in target.names())
+    swaps_whole = _can_swap_whole(target)
     work = target.parent / f".{target.name}{_WORK}" if swaps_whole else target / _WORK
     was_cut_short = (target / _WORK / _MOVING).exists()
     old_files = _proven_files(target, overwrite or was_cut_short)
@@ -85,6 +85,12 @@ def exporting_to(target: Location, overwrite: bool) -> Iterator[NewFiles]:
             _swap_files(target, work, list(old_files), list(new.checksums))
 
 
+def _can_swap_whole(target: Location) -> bool:
+    if target.is_remote:
+        return False
+    return not target.exists() or (target.can_move() and _MADE_BY_MKFS not in target.names())
+
+
 def _remove_drafts(work: Location) -> None:
     for name in ("new", "old"):
         (work / name).remove_tree()
@@ -93,8 +99,8 @@ def _remove_drafts(work: Location) -> None:
 
 def _versions(target: Location) -> dict[str, object]:
     names = sorted(set(target.names()) - {layout.EXPORT_LISTING, _WORK, _MADE_BY_MKFS})
-    infos = {name: (target / name).info() for name in names}
-    return {name: info and info.version for name, info in infos.items()}
+    infos = target.at_once(lambda name: (target / name).info(), names)
+    return {name: info and info.version for name, info in zip(names, infos)}
 
 
 def _proven_files(target: Location, overwrite: bool) -> dict[str, object]:
@@ -120,8 +126,8 @@ def _proven_files(target: Location, overwrite: bool) -> dict[str, object]:
 
 def _listed(target: Location) -> dict[str, str]:
     try:
-        return dict(json.loads((target / layout.EXPORT_LISTING).read())["files"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return {**json.loads((target / layout.EXPORT_LISTING).read())["files"]}
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         return {}
 
 
@@ -136,9 +142,8 @@ def _swap_folder(target: Location, work: Location) -> None:
 def _swap_files(target: Location, work: Location, old: list[str], new: list[str]) -> None:
     """For a folder that cannot be renamed. Old and new files are never there together, and each is always listed."""
     (work / _MOVING).write(b"")
-    for name in old:
-        (target / name).remove()
-    for name in (layout.EXPORT_LISTING, *new):
-        (work / "new" / name).move_to(target / name)
+    target.remove_files(old)
+    for names in ([layout.EXPORT_LISTING], new):
+        target.at_once(lambda name: (work / "new" / name).move_to(target / name), names)
     target.flush()
     (work / _MOVING).remove()

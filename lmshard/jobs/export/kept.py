@@ -34,7 +34,7 @@ class KeptShard(NamedTuple):
 
     def chunks(self) -> Iterator[Array]:
         """The tokens of an unpacked shard."""
-        tokens = self.split.tokens.file(self.at)
+        tokens = self.split.tokens.unread(self.at)
         if self.excluded is None:  # a bare folder has no index
             starts, ends = np.array([0]), np.array([len(tokens)])
         else:

@@ -13,6 +13,7 @@ from lmshard.format.layout import Array
 from lmshard.jobs.copying import copy_ranges
 from lmshard.read.dataset import Dataset
 from lmshard.read.split import Split
+from lmshard.storage.remote.array import sorted_between
 
 # A document, or a piece of one. `start` and `end` count from the split's start.
 PIECE = np.dtype([(name, "<i8") for name in ("origin", "start", "end", "offset")])
@@ -53,7 +54,7 @@ class TokenRange(Struct, frozen=True, tag=True):
 def first_entry_from(split: Split, token: int) -> int:
     """The number of the first entry that begins at this token or later."""
     for shard, within, _ in split.tokens.spans(token, token + 1):
-        return split.index.edges[shard] + int(split.index.file(shard)["start"].searchsorted(within))
+        return split.index.edges[shard] + sorted_between(split.index.unread(shard), "start", within, within)[0]
     return len(split.index)
 
 
@@ -105,9 +106,9 @@ def _batch(split: Split, shard_edges: Array, pieces: Array) -> DocumentBatch:
 def _tokens_of(split: Split, shard_edges: Array, pieces: Array) -> Array:
     shards = shard_edges.searchsorted(pieces["start"], "right") - 1
     used, which = np.unique(shards, return_inverse=True)
-    arrays = [split.tokens.file(shard) for shard in used.tolist()]
     shifts = shard_edges[shards]
     starts, ends = pieces["start"] - shifts, pieces["end"] - shifts
-    if len(arrays) == 1 and (starts[1:] == ends[:-1]).all():  # as is usual, and needs no copy
-        return arrays[0][starts[0] : ends[-1]]
+    if len(used) == 1 and (starts[1:] == ends[:-1]).all():  # as is usual, and needs no copy
+        return split.tokens.part(int(used[0]), int(starts[0]), int(ends[-1]))
+    arrays = [split.tokens.unread(shard) for shard in used.tolist()]
     return np.concatenate(list(copy_ranges(arrays, which, starts, ends)))

@@ -76,7 +76,7 @@ class SearchFiles:
     def _stored(self) -> dict[str, Any] | None:
         try:
             stored = json.loads(self.report.read())
-        except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+        except (FileNotFoundError, NotADirectoryError, json.JSONDecodeError, UnicodeError, RecursionError):
             return None
         if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
             return None

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 from msgspec import Struct
 
-from lmshard.format.arrays import map_array
+from lmshard.format.arrays import own_array
 from lmshard.format.keys import differs_from_previous
 from lmshard.format.layout import Array
 from lmshard.format.manifest import Manifest
@@ -24,6 +24,7 @@ from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
 from lmshard.runner.workspace import PARTS
 from lmshard.storage import Location, locate
+from lmshard.storage.remote.array import sorted_between
 
 _PART_ENTRIES = 1 << 22
 _SAMPLES_A_TASK = 16
@@ -82,10 +83,10 @@ class OriginRange(Struct, frozen=True, tag=True):
         split = dataset.split(self.split)
         chosen = []
         for first, last in _part_edges(split, self.part_entries):
-            part = map_array(_part(self.folder, self.split, first), PIECE, last - first)
-            low, high = part["origin"].searchsorted([self.start, self.stop])
-            if low < high:
-                chosen.append(part[low:high].copy())
+            part = own_array(_part(self.folder, self.split, first), PIECE, last - first)
+            _, some = sorted_between(part, "origin", self.start, self.stop)
+            if len(some):
+                chosen.append(some.copy())
         if not chosen:
             return
         pieces = np.concatenate(chosen)

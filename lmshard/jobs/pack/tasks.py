@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from lmshard.errors import LmshardError
-from lmshard.format.arrays import map_array
+from lmshard.format.arrays import own_array
 from lmshard.format.layout import PACKED_INDEX, Array
 from lmshard.format.manifest import Manifest, state_with_checksum
 from lmshard.format.recipe import PackRecipe
@@ -25,6 +25,7 @@ from lmshard.read.stream import Stream
 from lmshard.runner.task import Report
 from lmshard.runner.workspace import PARTS
 from lmshard.storage import locate
+from lmshard.storage.remote.array import Items, sorted_between
 
 _COPY_PIECES = 1 << 16
 # A piece's index entry, and where it begins in the token stream that it is copied from.
@@ -172,9 +173,8 @@ class WriteRows(Struct, frozen=True):
         """The shard's index, and where each of its pieces is copied from."""
         chosen = []
         for group in self.groups:
-            pieces = map_array(locate(self.folder) / PARTS / group.name, _PIECE, group.pieces)
-            first, last = pieces["start"].searchsorted([-group.start, size - group.start])
-            chosen.append(pieces[first:last])
+            pieces = own_array(locate(self.folder) / PARTS / group.name, _PIECE, group.pieces)
+            chosen.append(sorted_between(pieces, "start", -group.start, size - group.start)[1])
         index = np.empty(sum(map(len, chosen)), PACKED_INDEX)
         for column in PACKED_INDEX.names or ():
             index[column] = np.concatenate([pieces[column] for pieces in chosen])
@@ -189,7 +189,7 @@ def _padded(stream: Stream, starts: Array, lengths: Array, gaps: Array, padding:
     edges = np.array(stream.edges)
     shards = edges.searchsorted(starts, "right") - 1
     used, which = np.unique(shards, return_inverse=True)
-    arrays = [*map(stream.file, used.tolist()), np.full(gaps.max(), padding, stream.dtype)]
+    arrays: list[Items] = [*map(stream.unread, used.tolist()), np.full(gaps.max(), padding, stream.dtype)]
     within_shard = starts - edges[shards]
     ranges = np.empty((2 * len(starts), 3), np.int64)  # array, start and end
     ranges[0::2] = np.column_stack([which, within_shard, within_shard + lengths])

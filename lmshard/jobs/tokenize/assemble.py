@@ -5,12 +5,14 @@ so shards hold whole documents and their sizes vary a little.
 """
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 from msgspec import Struct
 from numpy.lib.recfunctions import repack_fields
 
 from lmshard.format import layout
+from lmshard.format.layout import Array
 from lmshard.jobs.commit import Written, write_shard
 from lmshard.jobs.copying import laid_end_to_end
 from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, total_tokens
@@ -30,13 +32,12 @@ class AssembleShard(Struct, frozen=True):
     def run(self, report: Report) -> Written | None:
         """Nothing, if the whole stretch lies within one long document."""
         store = self.store
-        parts, entries = [], []
-        before = 0
-        for piece in self.slices:
-            parts.append(Part(store, piece.part))
-            entries.append(parts[-1].entries_beginning(piece, self.start - before, self.stop - before))
-            before += piece.tokens
-        found = Gathered.of(store, parts, entries)
+        before = list(accumulate((piece.tokens for piece in self.slices), initial=0))
+
+        def in_stretch(place: int, part: Part) -> Array:
+            return part.entries_beginning(self.slices[place], self.start - before[place], self.stop - before[place])
+
+        found = Gathered.of(store, [piece.part for piece in self.slices], in_stretch)
         if not len(found.entries):
             return None
         columns = list(layout.index_dtype(store.kind).names or ())

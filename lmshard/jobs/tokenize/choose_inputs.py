@@ -13,6 +13,7 @@ from lmshard.sources.find import Finder
 from lmshard.sources.gone import GoneInputs
 from lmshard.sources.identity import is_etag
 from lmshard.sources.inputs import Input
+from lmshard.sources.names import is_url
 from lmshard.sources.passed_over import leftover_kind
 from lmshard.sources.split_names import held_out_by_name
 from lmshard.sources.twins import find_twins
@@ -79,7 +80,7 @@ def warn_of_held_out(inputs: list[Input], options: TokenizeOptions, observer: Ob
 def _finder(options: TokenizeOptions, split: str | None, gone: GoneInputs, observer: Observer) -> Finder:
     return Finder(
         observer.warn,
-        out=Path(options.out) if options.out else None,
+        out=Path(options.out) if options.out and not is_url(options.out) else None,
         subset=options.subset,
         split=split,
         revision=options.revision,

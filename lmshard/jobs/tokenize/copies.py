@@ -17,6 +17,7 @@ from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, in_groups
 from lmshard.jobs.tokenize.validation import Division
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
+from lmshard.storage import locate
 
 _SAMPLE = 1 << 15  # documents, about. A smaller corpus is counted exactly.
 _FEW_GROUPS = 4  # are read by the driver, sooner than a cluster would start a worker
@@ -41,6 +42,16 @@ class Sampled(Struct):
     in_validation: int
     first_in_validation: Origin | None
 
+    @classmethod
+    def joined(cls, found: list["Sampled"]) -> "Sampled":
+        return cls(
+            documents=sum(some.documents for some in found),
+            sampled=sum(some.sampled for some in found),
+            hashes=list(set().union(*(some.hashes for some in found))),
+            in_validation=sum(some.in_validation for some in found),
+            first_in_validation=next((some.first_in_validation for some in found if some.first_in_validation), None),
+        )
+
 
 class SampleHashes(Struct, frozen=True):
     store: PartStore
@@ -50,28 +61,23 @@ class SampleHashes(Struct, frozen=True):
     per_turn: bool
 
     def run(self, report: Report) -> Sampled:
-        result = Sampled(0, 0, [], 0, None)
         val_hashes = np.sort(np.concatenate([[-1], *(self._entries(piece)["content_hash"] for piece in self.val)]))
-        sample = []
-        for piece in self.slices:
+
+        def sample(piece: Slice) -> Sampled:
             entries = self._entries(piece)
             hashes = entries["content_hash"]
-            result.documents += len(entries)
-            sample.append(hashes[hashes < self.bound])
-            if self.val:
-                shared = entries[is_among(hashes, val_hashes)]
-                result.in_validation += len(shared)
-                if len(shared) and result.first_in_validation is None:
-                    result.first_in_validation = Origin(*shared[["file", "row"]][0].item())
-        result.sampled = sum(map(len, sample))
-        result.hashes = np.unique(np.concatenate(sample)).tolist()
-        return result
+            low = hashes[hashes < self.bound]
+            shared = entries[is_among(hashes, val_hashes)] if self.val else entries[:0]
+            first = Origin(*shared[["file", "row"]][0].item()) if len(shared) else None
+            return Sampled(len(entries), len(low), np.unique(low).tolist(), len(shared), first)
+
+        return Sampled.joined(locate(self.store.folder).at_once(sample, self.slices, most=1 if self.per_turn else 8))
 
     def _entries(self, piece: Slice) -> Array:
         part = Part(self.store, piece.part)
         entries = part.entries(piece)
         if self.per_turn:  # a turn has the hash of its whole conversation, so one of its own is made
-            digests = digests_of(part.tokens, entries["start"], entries["end"])
+            digests = digests_of(part.tokens[:], entries["start"], entries["end"])
             entries["content_hash"] = digests.view("<i8")[::2] % HASH_END
         return entries
 
@@ -88,15 +94,9 @@ def survey_copies(store: PartStore, division: Division, by_hash: bool, per_turn:
     works += [SampleHashes(store, group, bound, [], per_turn) for group in in_groups(division.val)]
     weights = [sum(piece.documents for piece in work.slices) * store.columns.itemsize for work in works]
     assignments = [Assignment(work, weight, here=here) for work, weight in zip(works, weights)]
-    found = list(stages.run("copies", assignments, Sampled))
-    share = estimated_share(
-        documents=sum(some.documents for some in found),
-        sampled=sum(some.sampled for some in found),
-        distinct=len(set().union(*(some.hashes for some in found))),
-        rate=bound / HASH_END,
-    )
-    first = next((some.first_in_validation for some in found if some.first_in_validation), None)
-    return Copies(documents, share, sum(some.in_validation for some in found), first)
+    found = Sampled.joined(list(stages.run("copies", assignments, Sampled)))
+    share = estimated_share(found.documents, found.sampled, len(found.hashes), rate=bound / HASH_END)
+    return Copies(documents, share, found.in_validation, found.first_in_validation)
 
 
 def estimated_share(documents: int, sampled: int, distinct: int, rate: float) -> float:

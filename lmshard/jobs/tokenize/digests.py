@@ -4,6 +4,8 @@ Tokens are all that every dataset stores of a document, so the digests of any sh
 them is a sorted array in the work folder, which each worker maps.
 """
 
+import functools
+
 import numpy as np
 import xxhash
 from msgspec import Struct
@@ -36,8 +38,12 @@ class DigestTable(Struct, frozen=True):
     count: int
 
     def holds(self, digests: Array) -> Array:
-        table = map_array(locate(self.file), _DIGEST, self.count, scattered=True)
-        return is_among(digests, table)
+        return is_among(digests, _mapped(self))
+
+
+@functools.lru_cache(maxsize=1)
+def _mapped(table: DigestTable) -> Array:
+    return map_array(locate(table.file), _DIGEST, table.count, scattered=True)
 
 
 class DigestShard(Struct, frozen=True):

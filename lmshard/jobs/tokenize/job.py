@@ -5,6 +5,8 @@ import dataclasses
 import json
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -36,6 +38,7 @@ from lmshard.runner.driver import require_executor
 from lmshard.runner.stages import Stages
 from lmshard.runner.workspace import Workspace
 from lmshard.storage import Location
+from lmshard.storage.remote.copies import folder_for_copies
 
 _SHORT_RUN_BYTES = 1 << 30
 
@@ -55,10 +58,14 @@ def plan_run(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
 
 
 def build_dataset(plan: TokenizePlan, stages: Stages) -> Manifest:
+    with _part_store(plan, stages) as store:
+        return _build(plan, store, stages)
+
+
+def _build(plan: TokenizePlan, store: PartStore, stages: Stages) -> Manifest:
     options, workspace = plan.options, stages.workspace
     recipe = _with_template_time(plan, workspace)
     settings = settings_of(recipe, plan.templates)
-    store = _part_store(plan, stages)
 
     old = read_manifest(options.target) if plan.base else None
     validation = digest_validation(options.target, old, stages) if old else None
@@ -140,14 +147,27 @@ def _with_template_time(plan: TokenizePlan, workspace: Workspace) -> TokenizeRec
     return dataclasses.replace(plan.recipe, template_time=workspace.settle("template_time", now.isoformat()))
 
 
-def _part_store(plan: TokenizePlan, stages: Stages) -> PartStore:
+@contextmanager
+def _part_store(plan: TokenizePlan, stages: Stages) -> Iterator[PartStore]:
+    folder = stages.workspace.folder
+    store = PartStore(str(folder), plan.recipe.kind, plan.recipe.dtype)
+    if not folder.is_remote:
+        yield replace(store, durable=not _relies_on_memory(plan, stages))
+    elif stages.executor.shares_memory:
+        with folder_for_copies() as copies:
+            yield replace(store, copies=copies)
+    else:
+        yield store
+
+
+def _relies_on_memory(plan: TokenizePlan, stages: Stages) -> bool:
     """A short local run is cheaper to repeat after a power cut than to guard against one. Shards are always flushed."""
     sizes = [item.size for item in plan.all_inputs]
     is_short = None not in sizes and sum(size or 0 for size in sizes) <= _SHORT_RUN_BYTES
     in_memory = is_short and stages.executor.shares_memory and stages.workspace.rely_on_memory()
     if not in_memory:  # the run may have begun as a short local one
         stages.workspace.flush_parts()
-    return PartStore(str(stages.workspace.folder), plan.recipe.kind, plan.recipe.dtype, durable=not in_memory)
+    return in_memory
 
 
 def _stored(accounting: Accounting) -> Accounting:

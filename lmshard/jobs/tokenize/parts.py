@@ -4,8 +4,10 @@ A part is tokens, index, mask and events, end to end, and then the sizes of thos
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
+from itertools import pairwise
 from typing import BinaryIO, Literal, NamedTuple
 
 import msgspec
@@ -19,9 +21,12 @@ from lmshard.format.layout import Array, KindName
 from lmshard.jobs.copying import copy_ranges, laid_end_to_end
 from lmshard.runner.workspace import PARTS
 from lmshard.storage import Location, locate
+from lmshard.storage.remote.array import Items, bytes_of, section_of
+from lmshard.storage.remote.copies import writing_with_copy
 
 FileEvent = tuple[int, Event]  # with the number of its file
 _SECTIONS = 4
+_PARTS_AT_ONCE = 8  # whose indexes are held while they are fetched from a store
 _GROUP_DOCUMENTS, _GROUP_SLICES = 4 << 20, 256
 
 
@@ -33,6 +38,7 @@ class PartStore(Struct, frozen=True):
     dtype: str
     durable: bool = True
     last_column: Literal["content_hash", "shuffle_key"] = "content_hash"
+    copies: str | None = None  # a local folder in which some parts of a remote `folder` are kept too
 
     def of_runs(self) -> "PartStore":
         """The parts that the shuffle writes. Validation is chosen by then, so they need no content hashes."""
@@ -44,10 +50,16 @@ class PartStore(Struct, frozen=True):
         return np.dtype([*layout.index_dtype(self.kind).descr, (self.last_column, "<i8")])
 
     def file(self, part: str) -> Location:
+        """To read."""
+        if self.copies and (copy := locate(self.copies) / part).is_file():
+            return copy
         return locate(self.folder) / PARTS / part
 
     def writing(self, part: str) -> AbstractContextManager[BinaryIO]:
-        return self.file(part).writing(durable=self.durable)
+        file = locate(self.folder) / PARTS / part
+        if self.copies:
+            return writing_with_copy(file, locate(self.copies) / part)
+        return file.writing(durable=self.durable)
 
 
 class KeptFlags(NamedTuple):
@@ -80,16 +92,19 @@ class Slice(Struct, frozen=True, array_like=True, gc=False):
 class Part:
     def __init__(self, store: PartStore, name: str) -> None:
         self._store = store
-        data = store.file(name).map()
-        sizes = data[-8 * _SECTIONS :].view("<i8")
-        tokens, index, mask, self._events, _ = np.split(data, np.cumsum(sizes))
-        self.tokens = tokens.view(store.dtype)
-        self.index = index.view(store.columns)
-        self.mask = mask.view(bool)
+        data = bytes_of(store.file(name))
+        edges = np.append(0, np.cumsum(data[-8 * _SECTIONS :].view("<i8"))).tolist()
+        dtypes = (np.dtype(store.dtype), store.columns, np.dtype(bool), np.dtype(np.uint8))
+        sections = (section_of(data, start, stop, dtype) for (start, stop), dtype in zip(pairwise(edges), dtypes))
+        self.tokens, self.unread_index, self.mask, self._events = sections
+
+    @cached_property
+    def index(self) -> Array:
+        return self.unread_index[:]
 
     @property
     def events(self) -> list[FileEvent]:
-        return msgspec.json.decode(self._events.data, type=list[FileEvent])
+        return msgspec.json.decode(self._events[:].data, type=list[FileEvent])
 
     def entries(self, piece: Slice) -> Array:
         """A copy of a slice's index entries, with files and rows numbered for the whole corpus."""
@@ -158,32 +173,44 @@ def count_records(entries: Array) -> int:
 class Gathered(NamedTuple):
     """Documents chosen from some parts. No token is read until they are copied."""
 
-    parts: list[Part]
+    part_tokens: list[Items]
+    part_masks: list[Items]
     which: Array  # each document's part
     entries: Array
 
     @classmethod
-    def of(cls, store: PartStore, parts: list[Part], entries: list[Array]) -> "Gathered":
-        which = np.repeat(np.arange(len(parts)), [len(some) for some in entries])
-        return cls(parts, which, np.concatenate([np.empty(0, store.columns), *entries]))
+    def of(cls, store: PartStore, names: Sequence[str], choose: Callable[[int, Part], Array]) -> "Gathered":
+        """`choose` is given each part with its place among `names`, and returns entries of its index."""
+
+        def read(place: int) -> tuple[Items, Items, Array]:
+            part = Part(store, names[place])
+            return part.tokens, part.mask, choose(place, part)
+
+        found = locate(store.folder).at_once(read, range(len(names)), most=_PARTS_AT_ONCE)
+        entries = [entries for _, _, entries in found]
+        return cls(
+            [tokens for tokens, _, _ in found],
+            [mask for _, mask, _ in found],
+            np.repeat(np.arange(len(names)), [len(some) for some in entries]),
+            np.concatenate([np.empty(0, store.columns), *entries]),
+        )
 
     @classmethod
     def from_slices(cls, store: PartStore, slices: Sequence[Slice]) -> "Gathered":
-        parts = [Part(store, piece.part) for piece in slices]
-        return cls.of(store, parts, [part.entries(piece) for part, piece in zip(parts, slices)])
+        return cls.of(store, [piece.part for piece in slices], lambda place, part: part.entries(slices[place]))
 
     @property
     def lengths(self) -> Array:
         return np.asarray(self.entries["end"] - self.entries["start"])
 
     def take(self, chosen: Array | slice) -> "Gathered":
-        return Gathered(self.parts, self.which[chosen], self.entries[chosen])
+        return self._replace(which=self.which[chosen], entries=self.entries[chosen])
 
     def tokens(self) -> Iterator[Array]:
-        return copy_ranges([part.tokens for part in self.parts], self.which, self.entries["start"], self.entries["end"])
+        return copy_ranges(self.part_tokens, self.which, self.entries["start"], self.entries["end"])
 
     def masks(self) -> Iterator[Array]:
-        return copy_ranges([part.mask for part in self.parts], self.which, self.entries["start"], self.entries["end"])
+        return copy_ranges(self.part_masks, self.which, self.entries["start"], self.entries["end"])
 
     def write_part(self, store: PartStore, name: str) -> Slice:
         with store.writing(name) as file:

@@ -16,6 +16,7 @@ from lmshard.options.commands import Sizes
 from lmshard.read.order import derive_key, scramble
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
+from lmshard.storage.remote.array import Items, sorted_between
 
 _KEY_END = 1 << 62
 _PAGE_TOKENS = 1024
@@ -41,8 +42,8 @@ class SortStretch(Struct, frozen=True):
         keyed = found._replace(entries=found.entries.view(runs.columns))
         keyed.entries["shuffle_key"] = keys
         low, high = _key_range(self.share, self.shares)
-        for part in found.parts:
-            _read_ahead(part.tokens)
+        for tokens in found.part_tokens:
+            _read_ahead(tokens, 0, len(tokens))
         return _write_sorted(keyed.take((keys >= low) & (keys < high)), runs, self.name, report)
 
 
@@ -57,22 +58,24 @@ class MergeRuns(Struct, frozen=True):
     name: str
 
     def run(self, report: Report) -> Slice:
-        parts = [Part(self.store, f"{self.stage_before}-{number}") for number in range(*self.runs)]
-        bounds = _key_range(self.share, self.shares)
-        entries = [part.index[slice(*part.index["shuffle_key"].searchsorted(bounds))] for part in parts]
-        for part, some in zip(parts, entries):
-            if len(some):
-                _read_ahead(part.tokens[some["start"][0] : some["end"][-1]])
-        return _write_sorted(Gathered.of(self.store, parts, entries), self.store, self.name, report)
+        def in_share(place: int, part: Part) -> Array:
+            _, entries = sorted_between(part.unread_index, "shuffle_key", *_key_range(self.share, self.shares))
+            if len(entries):
+                _read_ahead(part.tokens, entries["start"][0], entries["end"][-1])
+            return entries
+
+        names = [f"{self.stage_before}-{number}" for number in range(*self.runs)]
+        return _write_sorted(Gathered.of(self.store, names, in_share), self.store, self.name, report)
 
 
 def _key_range(share: int, shares: int) -> tuple[int, int]:
     return _KEY_END * share // shares, _KEY_END * (share + 1) // shares
 
 
-def _read_ahead(tokens: Array) -> None:
+def _read_ahead(tokens: Items, start: int, stop: int) -> None:
     """Touch each page in order, so that the disk sees one long read and not a seek for each document."""
-    tokens[::_PAGE_TOKENS].sum()
+    if isinstance(tokens, np.ndarray):
+        tokens[start:stop:_PAGE_TOKENS].sum()
 
 
 def _write_sorted(found: Gathered, store: PartStore, name: str, report: Report) -> Slice:

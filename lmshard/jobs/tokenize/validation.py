@@ -21,6 +21,7 @@ from lmshard.jobs.tokenize.parts import (
 )
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
+from lmshard.storage import locate
 
 
 class Division(Struct):
@@ -86,7 +87,7 @@ def split_sample(store: PartStore, slices: list[Slice], target: int, stages: Sta
     """
     groups = list(in_groups(slices))
     found = _find_candidates(store, groups, target, stages)
-    hashed = [_Hashed.read(store, candidates) for candidates in found]
+    hashed = locate(store.folder).at_once(lambda candidates: _Hashed.read(store, candidates), found)
     every = _Hashed(*map(np.concatenate, zip(*hashed)))
     threshold, exception = _threshold(every, target, total_tokens(slices))
     division = Division([], [])

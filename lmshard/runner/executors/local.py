@@ -13,6 +13,7 @@ from typing import Any
 from lmshard.errors import LmshardError
 from lmshard.runner.process import INTERRUPTS, end_with_parent, how_it_ended, interrupts_held, keep_freed_memory
 from lmshard.runner.task import Completions, Task, run_task
+from lmshard.storage.remote.patience import report_outages_to
 
 _TICK_SECONDS = 0.25
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
@@ -95,6 +96,7 @@ def _serve(pipe: Connection, drivers_ends: list[Connection], tasks: Sequence[Tas
         end.close()
     end_with_parent(signal.SIGKILL)
     keep_freed_memory()
+    report_outages_to(lambda message: None)  # the driver meets them too
     while os.getppid() == driver:
         try:
             task = tasks[pipe.recv()]

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from lmshard.errors import LmshardError, brief
 from lmshard.runner.executors.cpus import usable_cpus
 from lmshard.runner.process import use_no_thread_pools
 from lmshard.runner.task import Completions, Task, run_task
+from lmshard.storage.remote.patience import Denied
 
 _RETRIES = 3  # after the loss of a worker or a node
 _QUEUED_A_CPU = 2
@@ -23,8 +25,11 @@ def _run(encoded: bytes) -> bytes | str:
     task = msgspec.msgpack.decode(encoded, type=Task)
     try:
         return (
-            run_task(task) or f"A Ray worker cannot see {task.folder}. Put OUT on a file system that all nodes share."
+            run_task(task)
+            or f"A Ray worker cannot see {task.folder}. Put OUT in a store, or on a file system that all nodes share."
         )
+    except Denied as error:
+        return f"On the Ray node {socket.gethostname()}: {error} Each node needs its own."
     except LmshardError as error:
         return str(error)
 

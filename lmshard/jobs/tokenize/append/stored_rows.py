@@ -107,7 +107,7 @@ class StoredRows:
 
     def _file_of(self, number: int) -> int:
         ((shard, at, _),) = self._train.index.spans(number, number + 1)
-        return int(self._train.index.file(shard)["file"][at])
+        return int(self._train.index.part(shard, at, at + 1)["file"][0])
 
     def _look_for(self, place: int, stretch: range, is_short: bool) -> tuple[list[int], bool]:
         """The input's documents in a shuffled stretch, and whether all of that was looked at."""

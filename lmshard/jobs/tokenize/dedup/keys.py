@@ -1,5 +1,6 @@
 """What stands for a document while copies are looked for, and the files in which tasks pass that on."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from lmshard.format.layout import Array, KindName
 from lmshard.format.manifest import ShardEntry
 from lmshard.jobs.tokenize.digests import digests_of
 from lmshard.jobs.tokenize.parts import PartStore
-from lmshard.storage import Location
+from lmshard.storage import Location, locate
 
 # The two halves of the digest of its tokens, half of its mask's, and its number within its group.
 KEY = np.dtype([("high", "<u8"), ("low", "<u8"), ("mask", "<u8"), ("document", "<i8")])
@@ -75,7 +76,12 @@ def write_dealt(store: PartStore, name: str, items: Array, readers: Array, reade
         file.write(items.take(np.argsort(readers, kind="stable")).view(np.uint8).data)
 
 
-def read_dealt(store: PartStore, name: str, reader: int, dtype: np.dtype[np.void]) -> Array:
-    file = store.file(name)
-    start, stop = np.frombuffer(file.read(reader * _EDGE.itemsize, (reader + 2) * _EDGE.itemsize), _EDGE).tolist()
-    return np.frombuffer(file.read(start, stop) if stop > start else b"", dtype)
+def read_dealt(store: PartStore, names: Iterable[str], reader: int, dtype: np.dtype[np.void]) -> list[Array]:
+    """One reader's items in each of these files."""
+
+    def read(name: str) -> Array:
+        file = store.file(name)
+        start, stop = np.frombuffer(file.read(reader * _EDGE.itemsize, (reader + 2) * _EDGE.itemsize), _EDGE).tolist()
+        return np.frombuffer(file.read(start, stop) if stop > start else b"", dtype)
+
+    return locate(store.folder).at_once(read, names)

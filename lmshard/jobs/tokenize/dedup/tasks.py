@@ -65,10 +65,10 @@ class KeySlices(Struct, frozen=True):
         tokens = 0
         for piece in self.slices:
             part = Part(store, piece.part)
-            mask = part.mask if layout.has_masks(store.kind) else None
-            found.append(keys.keys_of(part.tokens, mask, part.index[piece.first : piece.last]))
+            mask = part.mask[:] if layout.has_masks(store.kind) else None
+            found.append(keys.keys_of(part.tokens[:], mask, part.index[piece.first : piece.last]))
             tokens += piece.tokens
-            report(tokens * part.tokens.itemsize, tokens)
+            report(tokens * part.tokens.dtype.itemsize, tokens)
         firsts = self.round.deal_keys(self.group, np.concatenate(found))
         with store.writing(self.round.firsts_file(self.group)) as file:
             file.write(firsts.astype(_FIRST).data)
@@ -100,7 +100,7 @@ class JudgeShare(Struct, frozen=True):
 
     def run(self, report: Report) -> None:
         search = self.round
-        dealt = [keys.read_dealt(search.store, search.keys_file(n), self.share, keys.KEY) for n in range(search.groups)]
+        dealt = keys.read_dealt(search.store, map(search.keys_file, range(search.groups)), self.share, keys.KEY)
         groups = np.repeat(np.arange(search.groups), list(map(len, dealt)))
         found = np.frombuffer(b"".join(some.data for some in dealt), keys.KEY)
         fates = np.where(keys.first_equals(found, keys.OF_DOCUMENT) == np.arange(len(found)), _KEPT, _DUPLICATE)
@@ -150,8 +150,8 @@ class SiftSlices(Struct, frozen=True):
         search = self.round
         firsts = np.frombuffer(search.store.file(search.firsts_file(self.group)).read(), _FIRST)
         judged = np.full(len(firsts), _KEPT, np.uint8)
-        for share in range(search.groups):
-            verdicts = keys.read_dealt(search.store, search.verdicts_file(share), self.group, _VERDICT)
+        files = map(search.verdicts_file, range(search.groups))
+        for verdicts in keys.read_dealt(search.store, files, self.group, _VERDICT):
             judged[verdicts["document"]] = verdicts["fate"]
         # A copy within the group was never passed on. It goes, and for the same reason as its first if that goes.
         return np.asarray(np.maximum(judged[firsts], np.where(firsts == np.arange(len(firsts)), _KEPT, _DUPLICATE)))

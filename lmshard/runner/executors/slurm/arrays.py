@@ -17,7 +17,7 @@ from lmshard.errors import LmshardError
 from lmshard.options.commands import RunOptions
 from lmshard.runner.executors.slurm.checkup import Checkup, cancel_checkups
 from lmshard.runner.executors.slurm.client import NoAnswer, QueueFull, Slurm, on_cluster
-from lmshard.runner.executors.slurm.rounds import Rounds, job_name, slurm_folder
+from lmshard.runner.executors.slurm.rounds import Rounds, job_name, private_folder
 from lmshard.runner.executors.slurm.sbatch import clusters_asked_for, sbatch_flags
 from lmshard.runner.executors.slurm.tending import Tender
 from lmshard.runner.task import FAILED, RUNNING, Completions, Task, receipts_folder
@@ -50,7 +50,7 @@ class SlurmExecutor:
     ) -> None:
         """With a `successor` command, `run` detaches. A `fresh` run forgets what earlier ones met with."""
         self._folder = folder
-        self._files = slurm_folder(folder)
+        self._files = private_folder(folder)
         self._flags = sbatch_flags(options)
         self._cpus = options.slurm_cpus or 1
         self._concurrency = options.slurm_concurrency
@@ -109,8 +109,7 @@ class SlurmExecutor:
                 if len(logs) >= ATTEMPTS:
                     self._save()
                     raise _keeps_failing(pending[name].description, logs[-1])
-        for name in (self._folder / RUNNING).names():
-            (self._folder / RUNNING / name).remove()
+        (self._folder / RUNNING).remove_files((self._folder / RUNNING).names())
 
     def _raise_failure(self) -> None:
         """An element has met an expected failure, which another attempt would only repeat."""

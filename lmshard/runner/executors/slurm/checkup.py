@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from lmshard.errors import LmshardError
 from lmshard.runner.executors.slurm.client import QueueFull, Slurm
-from lmshard.runner.executors.slurm.rounds import Rounds, job_name, slurm_folder
+from lmshard.runner.executors.slurm.rounds import Rounds, job_name, private_folder
 from lmshard.runner.executors.slurm.tending import Tender
 from lmshard.storage import locate
 
@@ -29,7 +29,7 @@ class Checkup(Struct):
     def schedule(self, slurm: Slurm) -> None:
         command = [sys.executable, "-m", "lmshard.runner.executors.slurm.checkup", msgspec.json.encode(self).decode()]
         flags = [*self.flags, f"--begin=now+{_EVERY_SECONDS}"]
-        slurm.submit(flags, slurm_folder(locate(self.folder)), "checkup-%j.log", command)
+        slurm.submit(flags, private_folder(locate(self.folder)), "checkup-%j.log", command)
 
     def run(self) -> None:
         folder = locate(self.folder)

@@ -23,7 +23,7 @@ def main(files: Location, element: str) -> None:
     except WorkerDied as error:  # worth another attempt
         sys.exit(str(error))
     except LmshardError as error:
-        (files.parent / FAILED / element).write(str(error).encode(errors="replace"))
+        (locate(tasks[0].folder) / FAILED / element).write(str(error).encode(errors="replace"))
         sys.exit(str(error))
 
 

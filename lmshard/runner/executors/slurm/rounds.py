@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from lmshard.runner.executors.slurm.client import QueuedJob, Slurm
-from lmshard.storage import Location
+from lmshard.storage import Location, locate
 
 _ROUNDS = "rounds.json"
 
@@ -31,6 +31,11 @@ class Rounds(Struct):
 
 def slurm_folder(folder: Location) -> Location:
     return folder / "slurm"
+
+
+def private_folder(folder: Location) -> Location:
+    """For logs, which Slurm writes only to files, and for tasks, whose inputs' URLs may hold secrets."""
+    return locate(f"~/.lmshard/slurm/{folder.name}") if folder.is_remote else slurm_folder(folder)
 
 
 def job_name(folder: Location) -> str:

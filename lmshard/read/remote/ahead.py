@@ -1,0 +1,63 @@
+"""Keep the requests for the next steps in flight. No thread is needed: the courier works while the trainer does."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lmshard.read.cursor import Position
+from lmshard.read.fields import Batcher, Picks
+from lmshard.read.remote.search import Search, finish
+from lmshard.read.remote.split import RemoteSplit, UnderWay
+from lmshard.read.steps import Shape
+from lmshard.storage.remote.reply import collect_answers
+
+Step = tuple[Picks, Position]
+
+# A wave is the steps that are asked for together, so that neighbouring rows of different steps share a request.
+_WAVE_ROWS, _WAVE_TOKENS = 256, 1 << 21
+_WAVES = 5
+
+
+class _Wave(NamedTuple):
+    steps: list[Step]
+    under_way: UnderWay
+
+
+def expect(batcher: Batcher, steps: Sequence[Picks]) -> UnderWay:
+    """Begin to fetch what these steps will read from remote sources."""
+    sources, samples, offsets = (np.concatenate(column) for column in zip(*(picks[:3] for picks in steps)))
+    under_way = UnderWay([], [])
+    for split, reads in batcher.remote_reads(Picks(sources, samples, offsets, steps[0].length, filled=True)):
+        assert isinstance(split, RemoteSplit)
+        split.expect(reads, under_way)
+    return under_way
+
+
+def fetched_ahead(steps: Iterator[Step], batcher: Batcher, shape: Shape) -> Iterator[Step]:
+    """The same steps. The first is fetched alone, for a caller who changes shape at every step."""
+    most_steps = max(1, min(_WAVE_ROWS, _WAVE_TOKENS // shape.length) // shape.batch_size)
+    waves: deque[_Wave] = deque()
+    wave_steps = depth = 1
+    while True:
+        while len(waves) < depth and (some := list(itertools.islice(steps, wave_steps))):
+            waves.append(_Wave(some, expect(batcher, [picks for picks, _ in some])))
+            wave_steps = min(2 * wave_steps, most_steps)
+        if not waves:
+            return
+        wave = waves.popleft()
+        later = [search for each in waves for search in each.under_way.searches if search.waits_for]
+        finish(wave.under_way.searches, later)
+        for step in wave.steps:
+            _advance(later)
+            yield step
+        depth = _WAVES
+
+
+def _advance(searches: list[Search]) -> None:
+    if searches:
+        collect_answers()
+    for search in searches:
+        search.advance()
