@@ -49,7 +49,9 @@ class ReportOptions(Options):
 class RunOptions(ReportOptions):
     """Where and how a resumable job runs. None of this changes the bytes."""
 
-    out: str | None = option(Text("FOLDER"), None, "Where to write.  [required, except for a dry run]", letter="o")
+    out: str | None = option(
+        Text("FOLDER"), None, "A folder or a store's URL.  [required, except for a dry run]", letter="o"
+    )
     workers: int | None = option(Whole(1), None, "Tasks at once.", otherwise="the usable cores")
     executor: ExecutorName = option(OneOf(ExecutorName), "local", "What runs the tasks.")
     slurm_partition: str | None = option(Text(), None, "Of each job.")
@@ -224,7 +226,7 @@ class PackOptions(ShardingOptions):
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(ReportOptions):
     dataset: str = option(Text("DATASET"), help="What `tokenize` or `pack` wrote.", positional=True)
-    out: str = option(Text("FOLDER"), help="Where to write.", letter="o")
+    out: str = option(Text("FOLDER"), help="A folder or a store's URL.", letter="o")
     format: ExportFormat = option(OneOf(ExportFormat), help="The trainer's format.")
     exclude: FileOrItems | None = option(TextOrItems(), None, _EXCLUDE_HELP)
     overwrite: bool = option(Switch(), False, "Replace an earlier export.")

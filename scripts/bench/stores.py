@@ -99,9 +99,11 @@ def _one_at_a_time(url: str) -> Iterator[Any]:
 def read_steps(how: str, url: str, resume: str = "") -> dict[str, float]:
     """In a new process. The rate is of all steps, the first included, and leaves out opening and imports."""
     steps = {"loop": 5}.get(how, 1 if resume else STEPS)
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         if how == "litdata":
-            import litdata  # noqa: F401
+            from litdata.streaming import downloader
+
+            downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for an http:// endpoint
         began = time.perf_counter()
         if how == "loop":
             batches = _one_at_a_time(url)
