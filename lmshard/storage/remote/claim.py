@@ -31,7 +31,7 @@ def claimed(folder: str, patience: float) -> Iterator[None]:
     try:
         _take(claim, folder, patience)
     except Denied as error:
-        raise Denied(f"Cannot write to {folder}. {error}") from None
+        raise Denied(f"{error} This command must write there.") from None
     held_claims.add(claim)
     try:
         with waiting_out_outages():

@@ -4,6 +4,7 @@ import errno
 import time
 from typing import IO, Any
 
+from lmshard.storage.lock import LOCK
 from lmshard.storage.remote.line import Slot, current_line
 from lmshard.storage.remote.patience import StoreError, contact_with
 from lmshard.storage.remote.wire import Answer, Errand
@@ -87,7 +88,8 @@ class Reply:
 
     @property
     def _address(self) -> str:
-        return f"{self._request.root}/{self._request.key}".rstrip("/")
+        """For messages. A claim goes by its folder."""
+        return f"{self._request.root}/{self._request.key}".removesuffix(LOCK).rstrip("/")
 
     def _raise_failure(self, answer: Answer) -> None:
         if answer.failure is None:
