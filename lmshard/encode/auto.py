@@ -39,11 +39,13 @@ def describe_auto(name: str, trust_remote_code: bool) -> Description:
     return found
 
 
-def main(name: str, trust_remote_code: bool) -> None:
+def main(name: str, trust_remote_code: bool, hidden_modules: list[str]) -> None:
     result = sys.stdout.buffer
     sys.stdout = sys.stderr  # so that nothing a library prints is mixed into the result
     if not trust_remote_code:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds importing it
+        hidden_modules = [*hidden_modules, "torch"]  # transformers would spend seconds importing it
+    for module in hidden_modules:
+        sys.modules[module] = None  # type: ignore[assignment]
     try:
         result.write(msgspec.msgpack.encode(describe_auto(name, trust_remote_code)))
         result.flush()
@@ -52,4 +54,4 @@ def main(name: str, trust_remote_code: bool) -> None:
 
 
 if __name__ == "__main__":
-    main(name=sys.argv[1], trust_remote_code=sys.argv[2] == "1")
+    main(name=sys.argv[1], trust_remote_code=sys.argv[2] == "1", hidden_modules=sys.argv[3:])

@@ -1,6 +1,7 @@
 """All that the driver needs to know of a tokenizer, without loading it."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from lmshard.errors import LmshardError, did_you_mean
 from lmshard.format.added_tokens import matching_rules
 from lmshard.format.manifest import fingerprint
 
+CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 # A bare tokenizer.json does not say which token has which role. Tokens that end a document come before those that
 # end a chat turn.
 _CUSTOMARY = {
@@ -28,6 +30,7 @@ class Description(Struct, frozen=True):
     prefix: list[int]  # what the tokenizer itself puts before a text
     chat_templates: dict[str, str]
     differs_from_file: str | None = None  # the tokenizer.json that AutoTokenizer loaded and then changed
+    warning: str | None = None  # for the user, when AutoTokenizer and the maker's library may disagree
 
     def token_id(self, token: str, flag: str) -> int:
         found = self.known_ids.get(token)
@@ -69,6 +72,17 @@ def describe(text: str, config: dict[str, Any], guess_roles: bool = True) -> Des
         prefix=prefix,
         chat_templates=_chat_templates(config),
     )
+
+
+def config_beside(path: Path) -> dict[str, Any]:
+    """What the files beside a tokenizer's file say, shaped like a tokenizer_config.json."""
+    *json_files, template = map(path.with_name, CONFIG_FILES)
+    config: dict[str, Any] = {}
+    for file in filter(Path.is_file, json_files):
+        config |= json.loads(file.read_bytes())
+    if template.is_file():
+        config["chat_template"] = template.read_text(encoding="utf-8")
+    return config
 
 
 def _prefix(tokenizer: Any) -> list[int]:

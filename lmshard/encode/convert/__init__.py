@@ -1,0 +1,1 @@
+"""Rank files, tekken.json and SentencePiece models, as a tokenizer.json that gives the maker's ids."""

@@ -1,0 +1,91 @@
+"""What every conversion gives, and its form as a tokenizer.json."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct, structs
+
+Step = dict[str, Any]  # a normalizer, pre-tokenizer or decoder, as tokenizer.json has it
+_MOST_UNUSED_IDS = 1 << 20
+
+
+class Refusal(Exception):
+    """The maker's ids cannot be promised. The message names the cause and the remedy, but not the file."""
+
+
+class AddedToken(Struct, frozen=True):
+    content: str
+    special: bool = True
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+
+@dataclass(frozen=True)
+class Converted:
+    tokens: dict[int, str]  # the ordinary ones, as the model spells them
+    added: dict[int, AddedToken]
+    merges: list[tuple[str, str]]
+    model_options: dict[str, Any]
+    normalizers: list[Step]
+    pre_tokenizers: list[Step]
+    decoders: list[Step]
+    roles: dict[str, str]  # "eos_token" and so on
+    adds_bos: bool
+
+    def to_json(self) -> str:
+        vocab = self._vocab()
+        added = [
+            {"id": number, "normalized": False, **structs.asdict(token)} for number, token in sorted(self.added.items())
+        ]
+        bos = self.roles.get("bos_token")
+        tokenizer = {
+            "version": "1.0",
+            "added_tokens": added,
+            "normalizer": _in_sequence(self.normalizers, "normalizers"),
+            "pre_tokenizer": _in_sequence(self.pre_tokenizers, "pretokenizers"),
+            "post_processor": _put_first(bos, vocab[bos]) if self.adds_bos and bos in vocab else None,
+            "decoder": _in_sequence(self.decoders, "decoders"),
+            "model": {"type": "BPE", **self.model_options, "vocab": vocab, "merges": self.merges},
+        }
+        return json.dumps(tokenizer)
+
+    def _vocab(self) -> dict[str, int]:
+        """It has an entry for every id, since `tokenizers` renumbers added tokens that follow a gap."""
+        spellings = self.tokens | {number: token.content for number, token in self.added.items()}
+        size = max(spellings) + 1
+        if size - len(spellings) > _MOST_UNUSED_IDS:
+            raise Refusal(f"it has {len(spellings):,} tokens, but an id of {size - 1:,}. Correct that id")
+        vocab: dict[str, int] = {}
+        for number in range(size):
+            spelling = spellings.get(number, f"<unused {number}>")  # no word that the model sees holds a space
+            if spelling in vocab:
+                raise Refusal(f"the ids {vocab[spelling]} and {number} are both {spelling!r}. Rename or remove one")
+            vocab[spelling] = number
+        return vocab
+
+
+def split_step(regex: str, keep_unmatched: bool = True) -> Step:
+    """Makes a word of each match."""
+    behavior = "Isolated" if keep_unmatched else "Removed"
+    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": behavior, "invert": not keep_unmatched}
+
+
+def _in_sequence(steps: list[Step], key: str) -> Step | None:
+    if not steps:
+        return None
+    if len(steps) == 1:
+        return steps[0]
+    return {"type": "Sequence", key: steps}
+
+
+def _put_first(token: str, number: int) -> Step:
+    bos = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [bos, first],
+        "pair": [bos, first, bos, second],
+        "special_tokens": {token: {"id": token, "ids": [number], "tokens": [token]}},
+    }
