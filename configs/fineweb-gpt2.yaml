@@ -5,3 +5,4 @@ subset: sample-10BT
 out: out/fineweb-gpt2
 tokenizer: openai-community/gpt2
 shard_tokens: 100M
+min_shard_tokens: 10M # hand-written shard loaders fail on a shard that is shorter than a step

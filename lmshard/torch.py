@@ -4,7 +4,7 @@ import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,8 +18,10 @@ from lmshard.read.options import Data, SampleOptions, whole_number
 from lmshard.read.remote.ahead import expect
 from lmshard.read.remote.search import finish
 from lmshard.read.sequence import SampleSequence
+from lmshard.read.state import save_state
 from lmshard.read.steps import Shape
 from lmshard.storage.remote.patience import waiting_out_outages
+from lmshard.trainers import LightningFetcher, called_by_hugging_face_trainer
 
 __all__ = ["Dataset", "Loader"]
 
@@ -27,20 +29,15 @@ T = TypeVar("T")
 Tensors = dict[str, Any]  # `text` and `subject` stay strings
 
 
-def _tensors(batch: Batch, pin: bool = False) -> Tensors:
-    def convert(array: Any) -> Any:
-        if array.dtype == object:
-            return array.tolist()
-        return torch.from_numpy(array).pin_memory() if pin else torch.from_numpy(array)
-
-    return {name: convert(array) for name, array in batch.items()}
+def _tensors(batch: Batch) -> Tensors:
+    return {name: array.tolist() if array.dtype == object else torch.from_numpy(array) for name, array in batch.items()}
 
 
 class _Prefetch(Generic[T]):
     """Runs an iterator ahead of its reader. The thread ends whenever the queue is full, so none is ever left idle."""
 
-    def __init__(self, items: Iterator[T], depth: int, prepare_thread: Callable[[], None]) -> None:
-        self._items, self._depth, self._prepare_thread = items, depth, prepare_thread
+    def __init__(self, items: Iterator[T], depth: int) -> None:
+        self._items, self._depth = items, depth
         self._ready: deque[tuple[T] | BaseException] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -73,7 +70,6 @@ class _Prefetch(Generic[T]):
         while True:
             item: tuple[T] | BaseException
             try:
-                self._prepare_thread()
                 item = (next(self._items),)
             except BaseException as error:  # the end, too, is raised in its turn on the caller's thread
                 item = error
@@ -89,8 +85,16 @@ class _Prefetch(Generic[T]):
             self._thread.join()
 
 
+class _Sampler(NamedTuple):
+    set_epoch: Callable[[int], None]
+
+
 class Loader(BaseLoader[Tensors]):
     """`lmshard.Loader` with tensors on `device`, read `prefetch` batches ahead. The state counts batches handed out."""
+
+    _lightning: LightningFetcher | None = None  # if that draws the batches
+    _before_last_batch: Position | None = None
+    batch_sampler = None  # which Lightning asks of whatever has a sampler
 
     def __init__(self, *args: Any, device: str | int | torch.device = "cpu", prefetch: int = 4, **kwargs: Any) -> None:
         self.device = torch.device(device)
@@ -103,26 +107,60 @@ class Loader(BaseLoader[Tensors]):
         super().__init__(*args, **kwargs)
 
     def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[Tensors, Effect]]:
-        device = self.device
-        cuda = device.type == "cuda"
-
-        def prepare_thread() -> None:
-            if cuda:  # else pinning would give every rank a context on GPU 0
-                torch.cuda.set_device(device)
-
         self.close()
-        pinned = ((_tensors(batch, cuda), effect) for batch, effect in self._arrays_from(position, shape))
-        return _Prefetch(pinned, self._prefetch, prepare_thread)
+        tensors = ((_tensors(batch), effect) for batch, effect in self._arrays_from(position, shape))
+        return _Prefetch(tensors, self._prefetch)
 
     def next_batch(self, batch_size: int | None = None, seq_len: int | None = None) -> Tensors:
+        before = self._position
         batch = super().next_batch(batch_size, seq_len)
-        cuda = self.device.type == "cuda"
-        # The copy joins the caller's stream, so the kernels that follow it need no synchronisation.
-        return {k: v.to(self.device, non_blocking=cuda) if torch.is_tensor(v) else v for k, v in batch.items()}
+        self._before_last_batch = before
+        return {name: self._on_device(value) if torch.is_tensor(value) else value for name, value in batch.items()}
+
+    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """On the caller's thread: pinning in another would break the capture of a CUDA graph."""
+        if self.device.type != "cuda":
+            return tensor.to(self.device)
+        with torch.cuda.device(self.device):  # else pinning would give every rank a context on GPU 0
+            # The copy joins the caller's stream, so the kernels that follow it need no synchronisation.
+            return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def __iter__(self) -> Iterator[Tensors]:
+        self._position = self._trained_position()  # Lightning throws away the batch that it holds
+        self._before_last_batch = None
+        self._lightning = LightningFetcher.that_is_calling()
         super().__iter__()
         return self._loop()
+
+    def _trained_position(self) -> Position:
+        """Before the batch that Lightning has drawn ahead, if it has."""
+        if self._lightning and self._lightning.holds_a_batch and self._before_last_batch and not self._placed_by:
+            return self._position._replace(cursor=self._before_last_batch.cursor)
+        return self._position
+
+    def state_dict(self) -> dict[str, Any]:
+        return save_state(self._sequence, self._trained_position())
+
+    @property
+    def sampler(self) -> _Sampler:
+        """Lightning names each epoch to a loader's sampler, and never to the loader."""
+        return _Sampler(self._go_on_to_epoch)
+
+    def _go_on_to_epoch(self, epoch: int) -> None:
+        """Never back, since a seek or a state may have put the loader further on."""
+        if self._options.epochs == 1:
+            if epoch > self._position.epoch:
+                self.set_epoch(epoch)
+        elif epoch and self._lightning and not self._sequence.is_validation and not self._trained_position().edge:
+            warn(
+                f"Lightning is in epoch {epoch}, and this loader is at its start, so it will repeat what was trained "
+                "on. Lightning loads no loader's state from a checkpoint at an epoch's end: save and load it in a "
+                "LightningDataModule too, as docs/trainers.md shows."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        left_out = ("_lightning", "_before_last_batch")
+        return {name: value for name, value in super().__getstate__().items() if name not in left_out}
 
     def _loop(self) -> Iterator[Tensors]:
         try:
@@ -177,7 +215,7 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
             exclude=None if exclude is None else read_exclusions(exclude),
         )
         self._serve(SampleSequence(options))
-        for doubt in self._sequence.doubts:
+        for doubt in (*self._sequence.doubts, *self._batcher.doubts()):
             warn(doubt)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -206,6 +244,11 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         self._length = end
 
     def __len__(self) -> int:
+        if self._sequence.options.fields is None and called_by_hugging_face_trainer():
+            warn(
+                "The Hugging Face Trainer drops `targets`, and its models need `labels` to give a loss. Pass "
+                "fields=('input_ids', 'labels', 'position_ids') to lmshard.torch.Dataset."
+            )
         return self._length
 
     def __getitem__(self, index: int) -> Tensors:

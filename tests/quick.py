@@ -12,12 +12,14 @@ LEFT_OUT = (
     "api/test_callers.py",
     "cli/test_configs.py",
     "compat/test_interface_torch.py",
+    "read/test_megatron.py",
     "read/test_model.py",
     "sources/test_hub.py",
     "test_concurrency.py",
     "test_install.py",
     "test_scripts.py",
     "test_torch.py",
+    "trainers",
 )
 CASES = 2  # of a test that has many, or many seeds
 

@@ -1,6 +1,7 @@
 """Corpora, and ways to run lmshard on them."""
 
 import functools
+import inspect
 import json
 import os
 import random
@@ -90,10 +91,15 @@ def counting(folder, tokens, base=0):
     return str(write_bare(folder, [stream[:50], *np.array_split(stream, 3)]))
 
 
+def _runner():
+    """Before 8.2, click mixes stderr into stdout unless it is told not to."""
+    return CliRunner(mix_stderr=False) if "mix_stderr" in inspect.signature(CliRunner).parameters else CliRunner()
+
+
 def run(*arguments, code=0):
     """The command line, in this process. With no `code`, it may succeed or fail, but not crash."""
-    result = CliRunner().invoke(cli, [str(argument) for argument in arguments], catch_exceptions=False)
-    assert result.exit_code in ((0, 1) if code is None else (code,)), result.output
+    result = _runner().invoke(cli, [str(argument) for argument in arguments], catch_exceptions=False)
+    assert result.exit_code in ((0, 1) if code is None else (code,)), result.stdout + result.stderr
     return result
 
 

@@ -1,4 +1,4 @@
-"""A wheel and an install from git each do the main job outside the checkout, with no torch."""
+"""A wheel and an install from git each work outside the checkout, with no torch. The reader needs only numpy."""
 
 import shutil
 import subprocess
@@ -35,3 +35,8 @@ def test_wheel_and_git(tmp_path, corpus):
         where, shape = call("venv/bin/python", "-c", READ).split(" ", 1)
         assert (where.startswith(str(tmp_path / "venv")), shape) == (True, "(4, 16)\n")
         call("venv/bin/pip", "uninstall", "-qqy", "lmshard")
+
+    call(sys.executable, "-m", "venv", "--without-pip", "reader")
+    pip = [sys.executable, "-m", "pip", "--python", "reader/bin/python", "install", "-qq", "--no-compile"]
+    call(*pip, "--no-deps", "numpy==1.26.4" if sys.version_info < (3, 13) else "numpy", *tmp_path.glob("lmshard-*.whl"))
+    assert call("reader/bin/python", "-c", READ).endswith("(4, 16)\n")

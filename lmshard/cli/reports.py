@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from lmshard.api.work import Result
 from lmshard.display.phrases import counted, duration, safe, short
 from lmshard.format.layout import has_masks
-from lmshard.format.manifest import SMALL_TOKENS
+from lmshard.format.manifest import NO_TOKENIZER, SMALL_TOKENS
 
 _SOURCES_SHOWN = 10
 _APPENDS_SHOWN = 10
@@ -32,15 +32,20 @@ def _summary(result: Result) -> Iterator[tuple[str, str]]:
     packing = result.get("packing")
     accounting = result.get("accounting")
     if accounting:
-        yield "kind", result["kind"]
+        kind = result["kind"]
+        if result.get("from_token_ids"):
+            kind = "tokens, with loss masks" if has_masks(kind) else "tokens"
+        yield "kind", kind
     for name, split in result["splits"].items():
         counts = [counted(split["tokens"], "token")]
-        if accounting:
+        if "documents" in split:
             counts.append(counted(split["documents"], "piece" if packing else "document"))
         counts.append(counted(split["shards"], "shard"))
         yield name, ", ".join(counts)
     if not accounting:
-        yield "type", f"{result['dtype']} (a bare folder: no index, tokenizer or accounting)"
+        lacks = "tokenizer or accounting" if "sources" in result else "index, tokenizer or accounting"
+        yield "type", f"{result['dtype']} ({result['format']}: no {lacks})"
+        yield from (("warning", doubt) for doubt in result["doubts"])
         return
     if result["where"]:
         yield "where", f"{result['where']:.200}"
@@ -54,7 +59,8 @@ def _summary(result: Result) -> Iterator[tuple[str, str]]:
     if packing:
         yield from _packing_rows(packing)
     yield "tokenizer", _tokenizer(result["tokenizer"], result["dtype"])
-    yield "engine", _engine(result["engine"]["name"], result["engine"]["fallback"])
+    if not result.get("from_token_ids"):
+        yield "engine", _engine(result["engine"]["name"], result["engine"]["fallback"])
 
 
 def _records(accounting: Result) -> str:
@@ -101,6 +107,8 @@ def _packing_rows(packing: Result) -> list[tuple[str, str]]:
 
 
 def _tokenizer(tokenizer: Result, dtype: str) -> str:
+    if tokenizer["fingerprint"] == NO_TOKENIZER:
+        return f"unknown ({dtype})"
     details = f"{tokenizer['vocab_size']:,} ids, {dtype}"
     if tokenizer["bos_id"] is not None:
         details += f", BOS {tokenizer['bos_id']}"
@@ -196,7 +204,7 @@ def inspection(result: Result) -> list[str]:
     lines = _table(result["path"], list(_summary(result)))
     if "sources" not in result:
         return lines
-    if result["appends"]:
+    if result.get("appends"):
         lines += ["", *_appends(result["appends"])]
     return [*lines, "", *_largest_sources(result), "", *_length_histogram(result)]
 
@@ -225,7 +233,7 @@ def _largest_sources(result: Result) -> list[str]:
 
 def _length_histogram(result: Result) -> list[str]:
     lengths = result["lengths"]
-    noun = "Piece" if result["packing"] else "Document"
+    noun = "Piece" if result.get("packing") else "Document"
     lines = [f"{noun} lengths in tokens: mean {lengths['mean']:,.0f}, longest {lengths['longest']:,}"]
     most = max(bucket["documents"] for bucket in lengths["histogram"])
     for bucket in lengths["histogram"]:

@@ -11,7 +11,7 @@ from lmshard.encode.engine import AuditedEngine, Engine, Flat
 from lmshard.encode.pieces import TooLong
 from lmshard.encode.record import ChatFields, ChoiceFields
 from lmshard.format.events import Event
-from lmshard.format.layout import Array, KindName
+from lmshard.format.layout import Array, InputKind
 from lmshard.format.manifest import Choice
 from lmshard.options.commands import TokenizeOptions
 
@@ -30,7 +30,7 @@ class ChatSettings(Struct, frozen=True):
 class EncoderSettings(Struct, frozen=True):
     """Everything but the tokenizer that decides a record's tokens."""
 
-    kind: KindName
+    kind: InputKind
     dtype: str
     seed: int
     bos_id: int | None = None
@@ -40,6 +40,8 @@ class EncoderSettings(Struct, frozen=True):
     choice_fields: ChoiceFields = ChoiceFields.named_by(TokenizeOptions)  # the defaults, for the other kinds
     context_field: str | None = None
     answer_as: str | None = None
+    ids_field: str | None = None
+    masked: bool = False
 
 
 @dataclass

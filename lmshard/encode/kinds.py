@@ -1,4 +1,4 @@
-"""All that differs between text, chat and multiple-choice records, on their way to documents.
+"""All that differs between text, chat, multiple-choice and tokenized records, on their way to documents.
 
 format/layout.py says what is stored for each.
 """
@@ -16,10 +16,11 @@ from lmshard.encode.choice.encoder import ChoiceEncoder
 from lmshard.encode.choice.question import passage_fields
 from lmshard.encode.description import Description
 from lmshard.encode.documents import ChatSettings, Encoder, EncoderSettings
+from lmshard.encode.ids import BESIDE_IDS, IDS, IdsEncoder
 from lmshard.encode.record import CHAT_COLUMNS, OTHER_CHOICE_NAMES, ChatFields, ChoiceFields
 from lmshard.encode.text import TextEncoder
 from lmshard.errors import LmshardError
-from lmshard.format.layout import KindName
+from lmshard.format.layout import InputKind
 from lmshard.format.manifest import fingerprint
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.options.commands import TokenizeOptions
@@ -29,7 +30,7 @@ Templates = dict[str, str]  # each chat template's source, by name
 
 
 class RecordKind(ABC):
-    name: KindName
+    name: InputKind
     own_options: tuple[str, ...]  # that no other kind takes, so that giving one chooses this kind
     all_for_validation = False  # unless a flag says otherwise
     looks_at_other_columns = False  # than those of `columns`, so a table gives it all that hold text or numbers
@@ -66,8 +67,7 @@ class _TextKind(RecordKind):
     def completed(
         self, recipe: TokenizeRecipe, options: TokenizeOptions, tokenizer: Description, templates: Templates
     ) -> TokenizeRecipe:
-        if options.context_field:
-            raise LmshardError("--context-field is for chat and choice records, and these are text. Pass --kind.")
+        _refuse_context_field(options, self.name)
         return recipe
 
     def encoder(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder:
@@ -167,7 +167,34 @@ class _ChoiceKind(RecordKind):
         return ChoiceEncoder(tokenizer_json, settings, fast)
 
 
-KINDS: dict[KindName, RecordKind] = {kind.name: kind for kind in (_TextKind(), _ChatKind(), _ChoiceKind())}
+class _TokensKind(RecordKind):
+    name = "tokens"
+    own_options = ("ids_field",)
+
+    def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
+        return (recipe.ids_field or IDS, *BESIDE_IDS)
+
+    def framed_by(self, options: TokenizeOptions, templates: Templates) -> tuple[str, ...]:
+        """Ids are mostly framed already, so nothing is added unless a flag asks for it."""
+        asked = {"bos": options.bos or options.bos_token, "eos": options.eos or options.eos_token}
+        return tuple(role for role, wanted in asked.items() if wanted)
+
+    def completed(
+        self, recipe: TokenizeRecipe, options: TokenizeOptions, tokenizer: Description, templates: Templates
+    ) -> TokenizeRecipe:
+        _refuse_context_field(options, self.name)
+        return dataclasses.replace(recipe, ids_field=None if options.ids_field == IDS else options.ids_field)
+
+    def settings(self, recipe: TokenizeRecipe, templates: Templates) -> EncoderSettings:
+        return replace(super().settings(recipe, templates), ids_field=recipe.ids_field, masked=recipe.masked)
+
+    def encoder(self, tokenizer_json: str, settings: EncoderSettings, fast: bool) -> Encoder:
+        return IdsEncoder(tokenizer_json, settings)
+
+
+KINDS: dict[InputKind, RecordKind] = {
+    kind.name: kind for kind in (_TextKind(), _ChatKind(), _ChoiceKind(), _TokensKind())
+}
 
 
 def settings_of(recipe: TokenizeRecipe, templates: Templates) -> EncoderSettings:
@@ -182,6 +209,11 @@ def new_encoder(tokenizer_json: str, settings: EncoderSettings, fast: bool) -> E
 def load_encoder(tokenizer_file: str, settings: EncoderSettings, fast: bool) -> Encoder:
     """One for each process. The file must never change."""
     return new_encoder(locate(tokenizer_file).read().decode(), settings, fast)
+
+
+def _refuse_context_field(options: TokenizeOptions, kind: InputKind) -> None:
+    if options.context_field:
+        raise LmshardError(f"--context-field is for chat and choice records, and these are {kind}. Pass --kind.")
 
 
 def _read_template(path: str) -> str:

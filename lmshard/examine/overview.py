@@ -13,10 +13,12 @@ from lmshard.jobs.tokenize.copy_share import copy_share
 from lmshard.read.dataset import Dataset
 
 _BUCKETS = 64  # one for each power of two
+_DOCUMENTS_AT_ONCE = 1 << 20
 
 
 def summarize(manifest: Manifest) -> dict[str, Any]:
     """From the manifest alone."""
+    recipe = tokenize_recipe(manifest["options"])
     splits: dict[str, Counter[str]] = defaultdict(Counter)
     for shard in manifest["shards"]:
         totals = splits["train" if shard["number"] else "val"]
@@ -28,6 +30,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     trained = sum(totals["trained_tokens"] for totals in splits.values())
     return {
         "kind": manifest["kind"],
+        **({"from_token_ids": True} if recipe.kind == "tokens" else {}),
         "dtype": manifest["dtype"],
         "fingerprint": manifest["fingerprint"],
         "tokenizer": manifest["tokenizer"],
@@ -35,7 +38,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "tokens": tokens,
         "trained_share": trained / max(1, tokens),
         "splits": {name: dict(splits[name]) for name in sorted(splits)},
-        "where": tokenize_recipe(manifest["options"]).where,
+        "where": recipe.where,
         "accounting": manifest["accounting"],
         "packing": manifest["packing"],
         "appends": additions(manifest),
@@ -46,18 +49,24 @@ def inspect(dataset: Dataset) -> dict[str, Any]:
     """The summary, and what a pass over the index adds: sources and lengths."""
     path = {"path": str(dataset.location)}
     if dataset.manifest is None:
-        return path | _sizes(dataset)
+        return path | _sizes(dataset) | (_from_index(dataset) if dataset.has_documents else {})
     check_index(dataset.location, dataset.manifest)
     copies = {"copy_share": copy_share(dataset.location, dataset.manifest)}
     return path | summarize(dataset.manifest) | copies | {"options": dataset.manifest["options"]} | _from_index(dataset)
 
 
 def _sizes(dataset: Dataset) -> dict[str, Any]:
-    splits = [dataset.split(name) for name in dataset.splits]
+    splits = {}
+    for split in map(dataset.split, dataset.splits):
+        splits[split.name] = {"shards": len(split.shards), "tokens": len(split.tokens)}
+        if dataset.has_documents:
+            splits[split.name]["documents"] = len(split.index)
     return {
+        "format": dataset.what,
         "dtype": dataset.dtype.name,
-        "tokens": sum(len(split.tokens) for split in splits),
-        "splits": {split.name: {"shards": len(split.shards), "tokens": len(split.tokens)} for split in splits},
+        "tokens": sum(split["tokens"] for split in splits.values()),
+        "splits": splits,
+        "doubts": dataset.doubts,
     }
 
 
@@ -67,17 +76,20 @@ def _from_index(dataset: Dataset) -> dict[str, Any]:
     buckets = np.zeros(_BUCKETS, np.int64)
     longest = 0
     for split in map(dataset.split, dataset.splits):
-        for index in map(split.index.file, range(len(split.shards))):
+        for first in range(0, len(split.index), _DOCUMENTS_AT_ONCE):
+            index = split.entries(first, first + _DOCUMENTS_AT_ONCE)
             lengths = index["end"] - index["start"]
             np.add.at(documents, index["file"], 1)
             np.add.at(tokens, index["file"], lengths)
-            _, bit_lengths = np.frexp(lengths)
+            _, bit_lengths = np.frexp(lengths[lengths > 0])
             buckets += np.bincount(bit_lengths - 1, minlength=_BUCKETS)
             longest = max(longest, int(lengths.max()))
     used = np.flatnonzero(buckets)
     histogram = [
         {"from": 1 << n, "to": (2 << n) - 1, "documents": int(buckets[n])} for n in range(used[0], used[-1] + 1)
     ]
+    if empty := int(documents.sum() - buckets.sum()):
+        histogram.insert(0, {"from": 0, "to": 0, "documents": empty})
     sources = zip(dataset.sources, documents.tolist(), tokens.tolist())
     return {
         "sources": [{"name": name, "documents": count, "tokens": size} for name, count, size in sources],

@@ -25,7 +25,7 @@ class Comparison(NamedTuple):
 
 
 def compare_with_source(dataset: Dataset, count: int, seed: int) -> Comparison:
-    manifest = dataset.require_manifest("verify")
+    manifest = dataset.require_tokenizer("--against-source")
     reencoder = Reencoder(dataset, tokenize_recipe(manifest["options"]))
     train, val = dataset.documents("train"), dataset.documents("val")
     total = len(train) + len(val)

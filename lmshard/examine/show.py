@@ -157,7 +157,7 @@ def _rows(sequence: SampleSequence, picks: Picks, batch: Batch) -> Iterator[dict
 
 def _pieces(samples: Samples, sample: int, offset: int, ids: Array) -> Iterator[dict[str, Any]]:
     dataset, split = samples.dataset, samples.split
-    if dataset.manifest is None:
+    if not dataset.has_documents:
         return
     starts, stops = samples.extents(np.array([sample]), offset, len(ids))
     start, stop = int(starts[0]), int(stops[0])
@@ -185,6 +185,8 @@ def _pieces(samples: Samples, sample: int, offset: int, ids: Array) -> Iterator[
 
 def _decoded(dataset: Dataset, tokens: Array, mask: Array) -> dict[str, Any]:
     """The text and, if there are masks, its runs. Decoding prefixes keeps the spaces that a run would lose alone."""
+    if not dataset.has_tokenizer:
+        return {"text": " ".join(map(str, tokens.tolist()))}
     text = dataset.decode(tokens)
     if dataset.split("train").mask is None:
         return {"text": text}

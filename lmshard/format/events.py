@@ -77,6 +77,8 @@ NOTES: dict[str, Notice] = {
     "empty_choice": Notice("had an empty choice, which was kept", "To leave it out, make it null in JSON or parquet"),
     "repeated_answer": Notice("had the answer's text as two choices, of which the first was taken"),
     "unused_passage": Notice("had a passage that was left out", "Name the text to keep with --context-field"),
+    # Token ids
+    "padding_removed": Notice("had padding, by the attention mask, which was left out"),
 }
 # The record is skipped whatever --on-error says, and warned of if it has a notice. Any other reason marks a bad record.
 HARMLESS: dict[str, Notice | None] = {
@@ -97,7 +99,8 @@ HARMLESS: dict[str, Notice | None] = {
     "empty_completion": Notice("had an empty completion"),
     # Chat: its rendering
     "empty_answer": Notice("would have trained nothing but an end of turn"),
-    # Multiple choice
+    # Token ids
+    "nothing_trained": Notice("had no token to train on after the first"),
 }
 # Notes that are warned of and left out of the manifest, which must stay as released for the same input.
 UNSTORED_NOTES = frozenset({"eos_at_end", "eos_inside", "eos_doubled"})

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 KindName = Literal["text", "chat", "choice"]
+InputKind = Literal["text", "chat", "choice", "tokens"]  # token ids are stored as text or, with masks, as chat
+
+IGNORE = -100  # as a label, where a token is not trained
 
 MANIFEST = "manifest.json"
 SHARDS, INDEX, MASKS = "shards", "index", "masks"
@@ -16,6 +19,7 @@ CHAT_TEMPLATES = "tokenizer/chat_templates.json"
 BAD_RECORDS = "bad_records.jsonl"
 WORK = "lmshard-work"
 EXPORT_LISTING = ".lmshard-export.json"
+EXPORT_FOLDERS = ("train", "val", "tokenizer")  # which only the nanotron format has
 
 SHARD_NAME = re.compile(r"_i_(\d+)_t_(\d+)\.npy$")
 _BAD_RECORDS_NAME = re.compile(r"bad_records(\.append-\d+)?\.jsonl")

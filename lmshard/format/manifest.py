@@ -15,6 +15,7 @@ from lmshard.storage import Location
 FORMAT_VERSION = 2  # the latest that is read; `format_version_of` says which is written
 # The copies in a dataset of up to so many tokens are counted whenever asked, so it stores no `copy_share`.
 SMALL_TOKENS = 1 << 22
+NO_TOKENIZER = "unknown"  # its name and fingerprint, in a pack of another trainer's files
 # The keys that not every release wrote, each with the value that describes a dataset from before it.
 ADDED_KEYS: dict[str, Any] = {}
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from lmshard.format.layout import KindName
+from lmshard.format.layout import InputKind, KindName
 from lmshard.format.stored import from_stored, without_defaults
 
 R = TypeVar("R", bound="Recipe")
@@ -53,7 +53,7 @@ class Recipe:
 class TokenizeRecipe(Recipe):
     command: ClassVar[str] = "tokenize"
 
-    kind: KindName
+    kind: InputKind
     tokenizer: str  # its fingerprint
     dtype: str
     text_field: str | None
@@ -92,6 +92,17 @@ class TokenizeRecipe(Recipe):
     # Any kind
     where: str | None = None
     dedup: bool = False
+    min_shard_tokens: int = 0
+    # Token ids
+    ids_field: str | None = None
+    masked: bool = False  # whether the records say which tokens are trained
+
+    @property
+    def stored_kind(self) -> KindName:
+        """The manifest's, which every release knows."""
+        if self.kind == "tokens":
+            return "chat" if self.masked else "text"
+        return self.kind
 
 
 @dataclass(frozen=True)

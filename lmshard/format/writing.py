@@ -43,7 +43,8 @@ def check_shard(root: Location, shard: ShardEntry) -> None:
 
 def check_index(root: Location, manifest: Manifest) -> None:
     for shard in manifest["shards"]:
-        require_checksum(root / shard_file(INDEX, shard["number"], shard["tokens"]), shard["checksums"][INDEX])
+        if INDEX in shard["checksums"]:  # another trainer's files have none
+            require_checksum(root / shard_file(INDEX, shard["number"], shard["tokens"]), shard["checksums"][INDEX])
 
 
 def checksum(file: Location) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lmshard.errors import LmshardError
-from lmshard.format.layout import KindName
+from lmshard.format.layout import InputKind
 from lmshard.options.declare import OptionError, Options, option
 from lmshard.options.values import (
     Count,
@@ -31,7 +31,7 @@ ValFrom = Literal["sample", "head"]
 OnError = Literal["fail", "skip"]
 Strategy = Literal["best-fit", "greedy", "pad", "concat"]
 Overlong = Literal["split", "truncate", "drop"]
-ExportFormat = Literal["megatron", "llmc", "datatrove", "olmo", "parquet"]
+ExportFormat = Literal["megatron", "llmc", "datatrove", "nanotron", "olmo", "parquet"]
 FileOrItems = str | tuple[dict[str, Any], ...]
 
 SUCCESSOR_COMMAND = "carry-on"  # the hidden command by which Slurm carries a detached run on
@@ -135,7 +135,7 @@ class TokenizeOptions(ShardingOptions):
     tokenizer: str = option(Text(), "openai-community/gpt2", "A hub name, a folder or a tokenizer.json.")
     trust_remote_code: bool = option(Switch(), False, "Let the tokenizer's repository run its own code.")
     engine: EngineName = option(OneOf(EngineName), "auto", "Both give the same bytes.")
-    kind: KindName | None = option(OneOf(KindName), None, "What a record is.", otherwise="from its fields")
+    kind: InputKind | None = option(OneOf(InputKind), None, "What a record is.", otherwise="from its fields")
     text_field: str | None = option(Text(), None, "Dots reach nested fields.", otherwise="text, else content")
     format: InputFormat | None = option(OneOf(InputFormat), None, "Of the files.", otherwise="from the content")
     encoding: str | None = option(TextEncoding(), None, "Of files with no byte-order mark.", otherwise="utf-8")
@@ -169,10 +169,12 @@ class TokenizeOptions(ShardingOptions):
         OneOf(AnswerAs), None, "How an answer names its choice; number counts from 1.", otherwise="from the answers"
     )
     subject_field: str = option(Text(), "subject")
+    ids_field: str | None = option(Text(), None, "The column of token ids.", otherwise="input_ids")
     where: str | None = option(
         Expression(), None, "Keep the records for which it is true: \"score >= 3 and lang == 'en'\"."
     )
     dedup: bool = option(Switch(negatable=True), False, "Keep only the first of each set of equal documents.")
+    min_shard_tokens: int = option(Count(0), 0, "A last training shard with fewer joins the one before.")
     val_tokens: int | None = option(Count(0), None, "Of shard 0; 0 for none.", otherwise="1%, one shard at most")
     val_from: ValFrom = option(
         OneOf(ValFrom), "sample", "By content hash over the whole corpus, or its first documents."

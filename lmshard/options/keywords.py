@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
-from lmshard.format.layout import KindName
+from lmshard.format.layout import InputKind, KindName
 from lmshard.options.commands import (
     AnswerAs,
     EngineName,
@@ -40,7 +40,6 @@ class _RunKeywords(TypedDict, total=False):
 
 
 class _InputKeywords(TypedDict, total=False):
-    kind: KindName | None
     text_field: str | None
     format: InputFormat | None
     encoding: str | None
@@ -65,6 +64,7 @@ class _ShardingKeywords(_RunKeywords, total=False):
 
 
 class TokenizeKeywords(_ShardingKeywords, _InputKeywords, total=False):
+    kind: InputKind | None
     tokenizer: PathLike
     trust_remote_code: bool
     engine: EngineName
@@ -79,8 +79,10 @@ class TokenizeKeywords(_ShardingKeywords, _InputKeywords, total=False):
     answer_field: str
     answer_as: AnswerAs | None
     subject_field: str
+    ids_field: str | None
     where: str | None
     dedup: bool
+    min_shard_tokens: Amount
     val_tokens: Amount | None
     val_from: ValFrom
     val_input: Inputs
@@ -116,5 +118,6 @@ class VerifyKeywords(TypedDict, total=False):
 class FindKeywords(_RunKeywords, _InputKeywords, total=False):
     text: str | Iterable[str]
     overlap: Inputs
+    kind: KindName | None
     ngram: int
     detach: bool

@@ -11,10 +11,12 @@ import numpy as np
 from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, Packing, read_stored_manifest
+from lmshard.format.manifest import NO_TOKENIZER, InputEntry, Manifest, Packing, read_stored_manifest
+from lmshard.read.foreign.megatron import MegatronShards
 from lmshard.read.listing import open_shards, was_appended_to
 from lmshard.read.remote.split import RemoteSplit
 from lmshard.read.shards import ShardSet
+from lmshard.read.spelling import token_lengths
 from lmshard.read.split import SPLITS, Split
 from lmshard.read.stream import Stream
 from lmshard.storage import PathLike, locate, path_or_url
@@ -54,7 +56,7 @@ class Documents(Sequence[Document]):
         split.require_unchanged()
         ((shard, at, _),) = split.index.spans(number, number + 1)
         entry = dict(zip(split.index.dtype.names or (), split.index.part(shard, at, at + 1)[0].item()))
-        fits = 0 <= entry["start"] < entry["end"] <= split.shards[shard].tokens
+        fits = 0 <= entry["start"] <= entry["end"] - split.least_length and entry["end"] <= split.shards[shard].tokens
         if not fits or not 0 <= entry["file"] < len(self._sources):
             raise split.damaged_index(shard)
         span = (shard, entry["start"], entry["end"])
@@ -64,7 +66,7 @@ class Documents(Sequence[Document]):
 
 
 class Dataset:
-    """What `lmshard.open` returns. Its `manifest` is None for a bare folder of shards."""
+    """What `lmshard.open` returns. Its `manifest` is None unless lmshard wrote it."""
 
     def __init__(self, path: PathLike) -> None:
         self.location = locate(path)
@@ -76,6 +78,8 @@ class Dataset:
         self.manifest = self._shard_set.manifest
         self.dtype = self._shard_set.dtype
         self.fingerprint = self._shard_set.fingerprint
+        self.what = shard_set.what
+        self.doubts = shard_set.doubts
         self._splits = {name: self.open_split(name) for name in SPLITS}
 
     @property
@@ -123,11 +127,27 @@ class Dataset:
         """Whether their boundaries are stored."""
         return self._shard_set.index_dtype is not None
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.manifest is not None and self.manifest["tokenizer"]["fingerprint"] != NO_TOKENIZER
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is in another trainer's format, or was packed from that."""
+        return self._shard_set.is_foreign or (self.manifest is not None and not self.has_tokenizer)
+
+    @property
+    def inputs(self) -> list[InputEntry]:
+        """`sources`, with their sizes and versions."""
+        return self._shard_set.inputs()
+
     def split(self, name: str) -> Split:
         return self._splits[_known_split(name)]
 
     def open_split(self, name: str, scattered: bool = False) -> Split:
         """A split with maps of its own, so that how one reader goes through it does not slow another."""
+        if isinstance(self._shard_set, MegatronShards):
+            return self._shard_set.open_split(_known_split(name), scattered)
         split_type = RemoteSplit if self.location.is_remote else Split
         return split_type(self._shard_set, _known_split(name), scattered)
 
@@ -149,11 +169,21 @@ class Dataset:
 
     def require_manifest(self, purpose: str) -> Manifest:
         if self.manifest is None:
+            remedy = f"Name the folder that holds its {layout.MANIFEST}"
+            if self.is_foreign:
+                remedy = "Build one with `lmshard tokenize`"
             raise LmshardError(
-                f"{self.location} is a bare folder of shards, and {purpose} needs a dataset that lmshard wrote. "
-                f"Name the folder that holds its {layout.MANIFEST}."
+                f"{self.location} is {self.what}, and {purpose} needs a dataset that lmshard wrote. {remedy}."
             )
         return self.manifest
+
+    def require_tokenizer(self, purpose: str) -> Manifest:
+        if self.is_foreign:
+            raise LmshardError(
+                f"{self.location} names no tokenizer, and {purpose} needs one. Decode its ids with the tokenizer that "
+                "made them, or build a dataset with `lmshard tokenize`."
+            )
+        return self.require_manifest(purpose)
 
     @cached_property
     def sources(self) -> list[str]:
@@ -166,8 +196,14 @@ class Dataset:
         """The dataset's own copy, as a `tokenizers.Tokenizer`."""
         from tokenizers import Tokenizer
 
-        self.require_manifest("decoding")
+        self.require_tokenizer("decoding")
         return Tokenizer.from_str(self.read_file(layout.TOKENIZER).decode())
+
+    @cached_property
+    def token_bytes(self) -> Array:
+        """Each id's length in UTF-8 bytes, and 0 for special tokens. For bits per byte."""
+        vocab_size = self.require_tokenizer("token_bytes")["tokenizer"]["vocab_size"]
+        return token_lengths(self.tokenizer, vocab_size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (str(self.location), self.fingerprint)
@@ -177,7 +213,7 @@ class Dataset:
 
 
 def open_dataset(path: PathLike) -> Dataset:
-    """Open a finished dataset, or a bare folder of `_i_<idx>_t_<count>.npy` shards."""
+    """Open a finished dataset, a folder of `_i_<idx>_t_<count>.npy` or llm.c files, or a Megatron .idx or prefix."""
     return Dataset(path)
 
 

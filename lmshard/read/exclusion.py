@@ -160,7 +160,7 @@ def match_exclusions(
         found = holders.get(given) or holders.get(os.path.abspath(os.path.expanduser(given)))
         if not found:
             raise _no_such_source(given, list(holders), datasets)
-        if len(found) > 1 and _may_differ([_entry(datasets[number], file) for number, file in found]):
+        if len(found) > 1 and _may_differ([datasets[number].inputs[file] for number, file in found]):
             warn(
                 f"The exclusion list names {given}, and {len(found)} inputs that may differ have that name. Its rows "
                 "are excluded from each."
@@ -170,19 +170,15 @@ def match_exclusions(
     return [Excluded(sorted_distinct(np.concatenate(some))) if some else None for some in keys]
 
 
-def _entry(dataset: Dataset, file: int) -> InputEntry | None:
-    return dataset.manifest["inputs"][file] if dataset.manifest else None
-
-
-def _may_differ(entries: list[InputEntry | None]) -> bool:
+def _may_differ(entries: list[InputEntry]) -> bool:
     """As two pipes do, two versions of a file, or two URLs that differ only in their query."""
-    return any(entry != entries[0] or (entry is not None and entry["size"] is None) for entry in entries)
+    return any(entry != entries[0] or entry["size"] is None for entry in entries)
 
 
 def _no_such_source(name: str, known: list[str], datasets: Sequence[Dataset]) -> LmshardError:
     if not known:
         return LmshardError(
-            f"{datasets[0].location} is a bare folder of shards, and exclude needs stored document boundaries. Build "
+            f"{datasets[0].location} is {datasets[0].what}, and exclude needs stored document boundaries. Build "
             "the dataset with `lmshard tokenize`."
         )
     same_file_name = [other for other in known if other.endswith(f"/{os.path.basename(name)}")]

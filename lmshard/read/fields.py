@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lmshard.errors import LmshardError, did_you_mean
-from lmshard.format.layout import Array
-from lmshard.read.samples import IGNORE, Questions, Rows, Samples
+from lmshard.format.layout import IGNORE, Array
+from lmshard.read.samples import Questions, Rows, Samples
 from lmshard.read.split import Reads, Split
 
 Batch = dict[str, Array]
@@ -74,7 +74,23 @@ class Batcher:
             if field in _SEGMENT_FIELDS:
                 source.split.require_index(f"the field {field!r}")
             elif field == "text":
-                source.dataset.require_manifest(f"the field {field!r}")
+                source.dataset.require_tokenizer(f"the field {field!r}")
+
+    def doubts(self) -> list[str]:
+        """Of fields with which a Hugging Face model would attend across documents that are meant to be apart."""
+        shares_rows = any(source.isolate and source.shares_rows for source in self._sources)
+        if not shares_rows or "labels" not in self.fields or self._has_segments:
+            return []
+        if "position_ids" not in self.fields:
+            cause = "no field says where they begin. Add 'position_ids' to the fields"
+        elif "attention_mask" in self.fields:
+            cause = "transformers ignores position_ids beside an attention_mask. Leave 'attention_mask' out"
+        else:
+            return []
+        return [
+            f"The documents of a row will see each other, since {cause}, and call the model with use_cache=False. If "
+            "they may, pass isolate_documents=False."
+        ]
 
     def __call__(self, picks: Picks) -> tuple[Batch, LeftOut]:
         isolate = self._isolate[picks.sources] if self._isolating else None

@@ -1,4 +1,4 @@
-"""The .npy files of an open dataset on a disk: checked at the start, and served as they were then."""
+"""The files of an open dataset on a disk: checked at the start, and served as they were then."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +24,15 @@ class Wanted(NamedTuple):
     items: int
 
 
+class Section(NamedTuple):
+    """An array within a file that is no .npy file."""
+
+    dtype: np.dtype[Any]
+    offset: int
+    items: int
+    file_bytes: int
+
+
 class Files:
     def __init__(self, watch: Watch) -> None:
         self.watch = watch
@@ -45,6 +54,12 @@ class Files:
 
     def array(self, file: Location, dtype: np.dtype[Any], items: int, scattered: bool = False) -> Items:
         return array_in(file, self.content(file, scattered), dtype, items)
+
+    def section(self, file: Location, section: Section, scattered: bool = False) -> Items:
+        data = self.content(file, scattered)
+        if len(data) != section.file_bytes:
+            raise self.watch.changed(file)
+        return data[section.offset :][: section.items * section.dtype.itemsize].view(section.dtype)
 
     def content(self, file: Location, scattered: bool = False) -> Array:
         with still_there(file):

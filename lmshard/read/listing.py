@@ -1,6 +1,6 @@
-"""The formats that open: a dataset with a manifest, and a bare folder of shards.
+"""The formats that open: a dataset with a manifest, a bare folder of shards, and other trainers' files.
 
-Both fail at the start if a shard is missing or cut short, and not hours into a run.
+All fail at the start if a shard is missing or cut short, and not hours into a run.
 """
 
 import copy
@@ -13,12 +13,13 @@ from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.arrays import RESTORE, damaged, read_header
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, before_append, fingerprint, read_manifest, shard_checksums
-from lmshard.read.files import Files, Wanted
-from lmshard.read.remote.files import RemoteFiles
-from lmshard.read.remote.watch import RemoteWatch
+from lmshard.format.manifest import InputEntry, Manifest, before_append, fingerprint, read_manifest, shard_checksums
+from lmshard.read.files import Wanted
+from lmshard.read.foreign.llmc import LlmcShards
+from lmshard.read.foreign.megatron import MegatronShards
 from lmshard.read.shards import Shard, ShardSet
-from lmshard.read.watch import Sentinel, Vouch, Watch
+from lmshard.read.watch import Sentinel
+from lmshard.read.watched import WatchedShards
 from lmshard.storage import Location
 from lmshard.storage.remote.array import Items
 from lmshard.storage.remote.patience import Denied, StoreError
@@ -26,25 +27,14 @@ from lmshard.storage.remote.patience import Denied, StoreError
 _FINGERPRINT_TOKENS = 1024
 
 
-class _NpyShards(ShardSet):
+class _NpyShards(WatchedShards):
     """Each shard is an .npy file."""
-
-    _files: Files
-
-    def _watch(self, vouch: Vouch, sentinel: Sentinel | None = None) -> None:
-        if self.root.is_remote:
-            self._files = RemoteFiles(RemoteWatch(self.root, vouch, sentinel))
-        else:
-            self._files = Files(Watch(self.root, vouch, sentinel))
 
     def _token_file(self, shard: Shard) -> Location:
         raise NotImplementedError
 
     def tokens(self, shard: Shard, scattered: bool) -> Items:
         return self._files.array(self._token_file(shard), self.dtype, shard.tokens, scattered)
-
-    def require_unchanged(self) -> None:
-        self._files.watch.look()
 
 
 class ListedShards(_NpyShards):
@@ -55,7 +45,8 @@ class ListedShards(_NpyShards):
 
     @staticmethod
     def recognizes(root: Location) -> bool:
-        if not (root / layout.MANIFEST).exists():
+        names_a_file = root.name.endswith((".idx", ".bin")) and root.is_file()
+        if names_a_file or not (root / layout.MANIFEST).exists():
             return False
         try:  # another tool's folder of shards may have a manifest.json of its own
             return not any(fnmatchcase(name, "*_i_*_t_*.npy") for name in root.names())
@@ -115,6 +106,9 @@ class ListedShards(_NpyShards):
     def sources(self) -> list[str]:
         return [entry["name"] for entry in self.manifest["inputs"]]
 
+    def inputs(self) -> list[InputEntry]:
+        return self.manifest["inputs"]
+
     def _token_file(self, shard: Shard) -> Location:
         return self._file(layout.SHARDS, shard)
 
@@ -153,16 +147,16 @@ def was_appended_to(root: Location, manifest: Manifest) -> bool:
 class BareShards(_NpyShards):
     """Another tool's `_i_<idx>_t_<count>.npy` files, with no boundaries or tokenizer."""
 
+    what = "a bare folder of shards"
+
     @staticmethod
     def recognizes(root: Location) -> bool:
         return root.is_folder() and not (root / layout.WORK).exists()
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)
-        self._watch(vouch=lambda file, data: False)  # there are no checksums
-        named = self._find()
-        self.shards = [shard for shard, _ in named]
-        self._names = dict(named)
+        self._watch()
+        self.shards = self._find()
         self._check_numbers()
         first, last = self.shards[0], self.shards[-1]
         self.dtype = read_header(self._token_file(first)).dtype
@@ -170,19 +164,19 @@ class BareShards(_NpyShards):
             raise LmshardError(
                 f"{self._token_file(first)} holds {self.dtype}, and token ids are integers. Convert the shards."
             )
-        self._files.check(root, [Wanted(name, shard.tokens) for shard, name in named], self.dtype, sizes=True)
+        self._files.check(root, [Wanted(shard.name, shard.tokens) for shard in self.shards], self.dtype, sizes=True)
         samples = [self.tokens(shard, scattered=True)[:_FINGERPRINT_TOKENS].tolist() for shard in (first, last)]
         self.fingerprint = fingerprint([[shard.tokens for shard in self.shards], samples])
 
     def _token_file(self, shard: Shard) -> Location:
-        return self.root / self._names[shard]
+        return self.root / shard.name
 
-    def _find(self) -> list[tuple[Shard, str]]:
+    def _find(self) -> list[Shard]:
         named = []
         for name in self.root.names():
             match = layout.SHARD_NAME.search(name)
             if match and not name.startswith("."):
-                named.append((Shard(number=int(match[1]), tokens=int(match[2])), name))
+                named.append(Shard(number=int(match[1]), tokens=int(match[2]), name=name))
         if not named:
             raise LmshardError(
                 f"{self.root} holds neither a {layout.MANIFEST} nor _i_<idx>_t_<count>.npy shards, so it is no "
@@ -201,7 +195,7 @@ class BareShards(_NpyShards):
                 )
 
 
-FORMATS: list[type[ShardSet]] = [ListedShards, BareShards]
+FORMATS: list[type[ShardSet]] = [ListedShards, MegatronShards, LlmcShards, BareShards]
 
 
 def open_shards(root: Location) -> ShardSet:
@@ -212,4 +206,6 @@ def open_shards(root: Location) -> ShardSet:
         raise LmshardError(f"{root} is unfinished. Run the command that began it again, to finish it.")
     if root.is_remote:
         raise LmshardError(f"There is no {root / layout.MANIFEST}. Name the folder that `lmshard tokenize -o` wrote.")
-    raise LmshardError(f"{root} is not a folder. Name the folder that `lmshard tokenize -o` wrote.")
+    raise LmshardError(
+        f"{root} is not a folder. Name the folder that `lmshard tokenize -o` wrote, or a Megatron .idx file."
+    )

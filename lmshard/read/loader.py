@@ -11,7 +11,7 @@ from lmshard.read.exclusion import Exclude, read_exclusions
 from lmshard.read.fields import Batch, Batcher, LeftOut, keep_heap_for
 from lmshard.read.forks import pause_for_forks
 from lmshard.read.options import Data, SampleOptions, Weights, token_count, whole_number
-from lmshard.read.ranks import resolve_rank
+from lmshard.read.ranks import distributed_world_size, resolve_rank
 from lmshard.read.remote.ahead import fetched_ahead
 from lmshard.read.resume import resume
 from lmshard.read.sequence import SampleSequence
@@ -47,6 +47,7 @@ class BaseLoader(Generic[B]):
     # A loader that an earlier release pickled has none of these.
     _strict = True
     _drop_last = False
+    _assumed_alone = False
     _left_out = LeftOut()
 
     def __init__(
@@ -71,6 +72,7 @@ class BaseLoader(Generic[B]):
     ) -> None:
         self.batch_size = whole_number("batch_size", batch_size)
         self.rank, self.world_size = resolve_rank(rank, world_size)
+        self._assumed_alone = world_size is None and self.world_size == 1
         self._options = SampleOptions(
             data,
             seq_len,
@@ -89,7 +91,7 @@ class BaseLoader(Generic[B]):
         self._open()
         self._position = Position.start(self._sequence.weights)
         self._placed_by: Literal["state", "seek"] | None = None  # until the next batch
-        for doubt in self._sequence.doubts:
+        for doubt in (*self._sequence.doubts, *self._batcher.doubts()):
             warn(doubt)
         if self.truncated_questions:
             warn(f"{self.truncated_questions} prompts are longer than seq_len={self.seq_len}, and lose their start")
@@ -119,6 +121,12 @@ class BaseLoader(Generic[B]):
         raise NotImplementedError
 
     def _arrays_from(self, position: Position, shape: Shape) -> Iterator[tuple[Batch, Effect]]:
+        if self._assumed_alone and (ranks := distributed_world_size()) > 1:
+            self._assumed_alone = False
+            warn(
+                f"This loader was made before torch.distributed started, so each of the {ranks} ranks gets the same "
+                "batches. Make it afterwards (in Lightning, in train_dataloader), or pass rank and world_size."
+            )
         batcher = self._batcher
         keep_heap_for(shape.batch_size * shape.length * len(batcher.fields))
         steps = steps_from(self._sequence, position, self.rank, self.world_size, shape, self._drop_last)

@@ -20,11 +20,19 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         if world_size == 1 and (launched or rank is None):
             rank = 0  # world_size=1 asks for all the data, on any rank
     if rank is None:
-        raise LmshardError(f"world_size is {world_size}, and the rank is unknown. Pass rank=, or set RANK.")
+        raise LmshardError(
+            f"world_size is {world_size}, and the rank is unknown. Pass rank=, set RANK, or make the loader once "
+            "torch.distributed has started."
+        )
     rank = whole_number("rank", rank, 0)
     if rank >= world_size:
         raise LmshardError(f"rank {rank} does not fit world_size {world_size}. Pass both, or set RANK and WORLD_SIZE.")
     return rank, world_size
+
+
+def distributed_world_size() -> int:
+    distributed = _running_distributed()
+    return int(distributed.get_world_size()) if distributed else 1
 
 
 def _running_distributed() -> ModuleType | None:

@@ -8,14 +8,12 @@ import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format.arrays import RESTORE
-from lmshard.format.layout import Array
+from lmshard.format.layout import IGNORE, Array
 from lmshard.format.manifest import Choice
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclusion import Excluded
 from lmshard.read.options import SampleOptions
 from lmshard.read.split import Pieces, Reads, Split
-
-IGNORE = -100
 
 
 @dataclass
@@ -36,6 +34,7 @@ class Samples(ABC):
 
     count: int
     can_cut = False  # whether a sample may be served as several shorter rows
+    shares_rows = True  # whether a row may hold several documents
     truncated = 0  # how many lose their start
     excluded: Excluded | None = None
 
@@ -142,6 +141,7 @@ class PackedRows(Samples):
     def __init__(self, dataset: Dataset, split: Split, seq_len: int, isolate: bool) -> None:
         super().__init__(dataset, split, seq_len, isolate)
         self.count = len(split.tokens) // seq_len
+        self.shares_rows = len(split.index) > self.count
 
     def extents(self, samples: Array, offsets: Array | int, length: int) -> tuple[Array, Array]:
         starts = samples * length
@@ -163,6 +163,8 @@ class PackedRows(Samples):
 
 class Questions(Samples):
     """One prompt a row. Its answer is the only target, and is no input."""
+
+    shares_rows = False
 
     def __init__(self, dataset: Dataset, split: Split, seq_len: int, isolate: bool, choice: Choice) -> None:
         super().__init__(dataset, split, seq_len, isolate)
@@ -238,6 +240,8 @@ def _of_their_kind(dataset: Dataset, options: SampleOptions, seq_len: int) -> Sa
     split = dataset.open_split(options.split, scattered=options.order is True)
     if not split.shards:
         remedy = "Tokenize with --val-tokens or --val-input" if split.name == "val" else "Pass split='val'"
+        if split.name == "val" and dataset.is_foreign:
+            remedy = "To score files of its kind, give them a loader of their own, with shuffle=False and epochs=1"
         raise LmshardError(f"{dataset.location} has no {split.name} split. {remedy}.")
     if dataset.seq_len not in (None, seq_len):
         raise LmshardError(

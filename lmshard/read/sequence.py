@@ -54,13 +54,14 @@ class SampleSequence:
         self.options = options
         self.seq_len = options.seq_len or _own_length(datasets)
         self.names = [str(path.location if isinstance(path, Dataset) else path) for path in paths]
-        self.doubts: list[str] = []  # for the caller to warn of
+        self.doubts = [doubt for dataset in datasets for doubt in dataset.doubts]  # for the caller to warn of
         excluded: Sequence[Excluded | None] = [None] * len(datasets)
         if options.exclude is not None:
             excluded = match_exclusions(options.exclude, datasets, self.doubts.append)
         sources = [open_samples(dataset, options, self.seq_len, its) for dataset, its in zip(datasets, excluded)]
         self.canonical = sorted(range(len(datasets)), key=lambda number: datasets[number].fingerprint)
         self._arrange(sources, [Place.of(sources[number], number) for number in self.canonical])
+        self._note_unknown_tokenizers()
         self._note_shared_data()
         self._note_unscored_sources()
 
@@ -98,6 +99,14 @@ class SampleSequence:
                 sources[number] = self.as_it_was(number, fingerprint)
         canonical = sorted(range(len(sources)), key=fingerprints.__getitem__)
         return self.arranged(sources, [Place.of(sources[number], number) for number in canonical])
+
+    def _note_unknown_tokenizers(self) -> None:
+        unknown = [name for name, source in zip(self.names, self.sources) if source.dataset.is_foreign]
+        if unknown and len(self.sources) > 1:
+            self.doubts.append(
+                f"No tokenizer is named by {', '.join(unknown)}, so the mixture's sources cannot be compared. Be sure "
+                "that one tokenizer made them all."
+            )
 
     def _note_shared_data(self) -> None:
         first_with: dict[str, str] = {}  # by origin
@@ -211,7 +220,7 @@ def _own_length(datasets: list[Dataset]) -> int:
 
 
 def _require_one_tokenizer(datasets: list[Dataset]) -> None:
-    known = [(dataset, dataset.manifest) for dataset in datasets if dataset.manifest]
+    known = [(dataset, dataset.manifest) for dataset in datasets if dataset.manifest and dataset.has_tokenizer]
     for dataset, manifest in known[1:]:
         first, its_manifest = known[0]
         difference = None

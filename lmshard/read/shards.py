@@ -7,7 +7,7 @@ import numpy as np
 
 from lmshard.errors import LmshardError
 from lmshard.format.arrays import RESTORE
-from lmshard.format.manifest import Manifest
+from lmshard.format.manifest import InputEntry, Manifest
 from lmshard.storage import Location
 from lmshard.storage.remote.array import Items
 
@@ -17,6 +17,7 @@ class Shard(NamedTuple):
     tokens: int  # padding included
     padding: int = 0
     documents: int = 0
+    name: str = ""  # of its file, where that does not follow from the number
 
 
 class ShardSet(ABC):
@@ -27,10 +28,14 @@ class ShardSet(ABC):
     fingerprint: str  # identifies the tokens and masks, wherever they lie
     index_dtype: np.dtype[np.void] | None = None  # with the columns of docs/format.md; None if there are no boundaries
     has_masks = False
+    has_empty_documents = False
     manifest: Manifest | None = None
+    what = "a dataset"  # for messages
+    is_foreign = False  # whether it is another trainer's format
 
     def __init__(self, root: Location) -> None:
         self.root = root
+        self.doubts: list[str] = []  # for whoever serves it to warn of
 
     @staticmethod
     @abstractmethod
@@ -66,3 +71,7 @@ class ShardSet(ABC):
     def sources(self) -> list[str]:
         """The names that the index's `file` column stands for."""
         return [str(self.root)]
+
+    def inputs(self) -> list[InputEntry]:
+        """The same files, with their sizes and versions where those are known."""
+        return [{"name": name, "size": None, "version": ""} for name in self.sources()]

@@ -42,6 +42,7 @@ class Split:
         self.shards = shards
         self._shard_set = shard_set
         self._scattered = scattered
+        self.least_length = 0 if shard_set.has_empty_documents else 1  # of a document
         self.tokens = self._stream(lambda at: shard_set.tokens(shards[at], scattered), sizes, shard_set.dtype)
         # Where rows are cut from the stream, padding ends a stretch of it: the split, or what one append added.
         ends = [
@@ -68,7 +69,7 @@ class Split:
     def require_index(self, purpose: str) -> Stream:
         if self._index is None:
             raise LmshardError(
-                f"{self._shard_set.root} is a bare folder of shards, and {purpose} needs stored document boundaries. "
+                f"{self._shard_set.root} is {self._shard_set.what}, and {purpose} needs stored document boundaries. "
                 "Read plain windows from it, or build the dataset with `lmshard tokenize`."
             )
         return self._index
@@ -82,7 +83,7 @@ class Split:
         found = []
         for number, low, high in self.index.spans(first, last):
             entries = self.index.part(number, low, high).copy()
-            if not _lie_in_order(entries, self.shards[number].tokens):
+            if not _lie_in_order(entries, self.shards[number].tokens, self.least_length):
                 raise self.damaged_index(number)
             entries["start"] += self.tokens.edges[number]
             entries["end"] += self.tokens.edges[number]
@@ -145,9 +146,10 @@ class Split:
         return self._shard_set.damaged_index(self.shards[at])
 
 
-def _lie_in_order(entries: Array, tokens: int) -> bool:
+def _lie_in_order(entries: Array, tokens: int, least_length: int) -> bool:
     starts, ends = entries["start"], entries["end"]
-    return bool(starts[0] >= 0 and ends[-1] <= tokens and (starts < ends).all() and (starts[1:] >= ends[:-1]).all())
+    are_long_enough = (ends - starts >= least_length).all()
+    return bool(starts[0] >= 0 and ends[-1] <= tokens and are_long_enough and (starts[1:] >= ends[:-1]).all())
 
 
 def _tile_their_rows(pieces: Pieces, may_begin_before: bool) -> Array:

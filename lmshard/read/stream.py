@@ -20,6 +20,7 @@ Span = tuple[int, int, int]  # a file's number, and a range within it
 # For the whole process. Linux allows 65,530 maps, and page tables grow to 0.2% of the bytes mapped.
 _MAX_MAPS = 16_384
 _MAX_MAPPED_BYTES = 256 << 30
+_MOST_COUNTED_BYTES = 4 << 30  # of one file, or a huge one would be mapped again for each row
 _FAULT_BYTES = 48 << 10  # a longer row is worth a system call, to be fetched in one read and not page by page
 
 
@@ -97,7 +98,7 @@ class Stream:
         array = self._open_file(number)[:]
         self._arrays[number] = array
         self._buffers[number] = array.data
-        _budget.add(_Mapped(weakref.ref(self), number, array.nbytes))
+        _budget.add(_Mapped(weakref.ref(self), number, min(array.nbytes, _MOST_COUNTED_BYTES)))
         return array
 
     def let_go(self, number: int) -> None:

@@ -67,6 +67,8 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, list):
         if value and isinstance(value[0], tuple):  # pyarrow gives a map as a list of pairs
             return without_nulls(dict(value))
+        if value and isinstance(value[0], int):  # such as token ids, of which there are many
+            return value
         return [without_nulls(item) for item in value]
     return value
 

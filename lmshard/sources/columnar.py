@@ -121,7 +121,7 @@ class _Columns:
         passed, misfit = self._sieve.verdict(table)
         wanted = self._wanted(table)
         # Cut where the kept rows fill a batch. Only they are copied, and only they become Python values.
-        rows_a_batch = max(1, 2 * BATCH_BYTES * len(table) // max(1, table.nbytes))
+        rows_a_batch = max(1, 2 * BATCH_BYTES * len(table) // max(1, _bytes_in(table)))
         edges = [0, *np.flatnonzero(passed)[rows_a_batch::rows_a_batch].tolist(), len(passed)]
         for start, stop in itertools.pairwise(edges):
             first_row = self._take_rows(stop - start).start
@@ -262,9 +262,16 @@ def _is_mostly_dictionary(chunk: Any) -> bool:
     return bool(2 * (chunk.data_page_offset - chunk.dictionary_page_offset) > chunk.total_compressed_size)
 
 
+def _bytes_in(table: Any) -> int:
+    try:
+        return int(table.nbytes)
+    except (pa.ArrowTypeError, pa.ArrowNotImplementedError):  # pyarrow 21 cannot measure a slice of string views
+        return int(table.get_total_buffer_size())
+
+
 def _in_slices(tables: Iterable[Any], most_bytes: int) -> Iterator[Any]:
     for table in tables:
-        step = max(1, min(_MOST_ROWS, most_bytes * len(table) // max(1, table.nbytes)))
+        step = max(1, min(_MOST_ROWS, most_bytes * len(table) // max(1, _bytes_in(table))))
         for first in range(0, len(table), step):
             yield table.slice(first, step)
 
@@ -276,7 +283,7 @@ def _gathered(tables: Iterator[Any]) -> Iterator[Any]:
     try:
         for table in tables:
             chunks.append(table)
-            size += table.nbytes
+            size += _bytes_in(table)
             rows += len(table)
             if size >= _SIFTED_BYTES or rows >= _MOST_ROWS:
                 yield pa.Table.from_batches(chunks)

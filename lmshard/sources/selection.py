@@ -12,7 +12,7 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", list: "a list", dict: "an object", str: "a string"}
 _MOST_FIELD_NAMES = 50
 KEYED_BY_ROW = "keyed by row number. Save the records as a list, as pandas does with orient='records'"
-_IF_TOKEN_IDS = "If these are token ids, name the text that they were made from"
+_IF_TOKEN_IDS = "If these are token ids, pass --kind tokens, which reads them from a field input_ids or --ids-field"
 
 
 class ChosenField(NamedTuple):

@@ -54,7 +54,7 @@ def chat(tokenize, tmp_path):
 
 def reference(path, records, name, **options):
     tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(path), bos_token="<s>", eos_token="</s>")
-    options["chat_template"] = template(name).read_text()
+    options |= {"chat_template": template(name).read_text(), "return_dict": True}
     return [tokenizer.apply_chat_template(r["messages"], tools=r.get("tools"), **options) for r in records]
 
 
@@ -138,6 +138,7 @@ def test_every_shape_gives_the_same_document(chat):
 
 def test_parquet_gives_what_jsonl_does(chat, tmp_path):
     records = [tool_use({"city": "Oslo"}), tool_use({"days": 3}), {"messages": turns("a", "b"), "tools": None}]
+    records = json.loads(json.dumps(records, sort_keys=True))  # as pyarrow 21 sorts the members of a struct
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "chat.parquet")
     assert files(chat(tmp_path / "chat.parquet")) == files(chat(records))
 

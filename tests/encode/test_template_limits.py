@@ -172,7 +172,7 @@ def test_the_first_runaway_stops_the_run(tokenize, troubled, flags):
 
 def test_a_runaway_stops_a_dry_run(tiny, tmp_path, troubled):
     result = run("tokenize", *troubled(LOOPS), "--tokenizer", tiny, "-o", tmp_path / "out", "--dry-run", code=1)
-    assert "the chat template takes over" in result.output
+    assert "the chat template takes over" in result.stderr
 
 
 def test_a_runaway_past_the_limit_does_not_fail_the_run(tokenize, troubled):

@@ -14,7 +14,8 @@ def test_one_flipped_bit_in_any_file_is_named(chat_dataset, tmp_path):
         original = path.read_bytes()
         for at in (0, rng.randrange(len(original)), len(original) - 2):
             path.write_bytes(original[:at] + bytes([original[at] ^ 1 << rng.randrange(7)]) + original[at + 1 :])
-            assert path.name in run("verify", copy, code=1).output
+            result = run("verify", copy, code=1)
+            assert path.name in result.stdout + result.stderr
         path.write_bytes(original)
 
 

@@ -5,8 +5,9 @@ import time
 import numpy as np
 import pytest
 
+import lmshard
 from tests import vocabularies
-from tests.support import everything, ids, pack, rows, run, write
+from tests.support import everything, ids, pack, rows, run, write, write_bare
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -114,6 +115,47 @@ def test_refusals(dataset, chat_dataset, tmp_path):
     assert "notes.txt" in export(dataset, tmp_path, "llmc", "--overwrite", code=1)
     notes.unlink()
     assert "--overwrite" in export(dataset, tmp_path, "llmc", code=1)
+
+
+@pytest.mark.parametrize("sizes", [[90, 100, 3], [90, 100, 60], [2, 100, 3, 4, 100, 1], [7]])
+def test_llmc_gets_no_short_file(tmp_path, sizes):
+    stream = np.arange(sum(sizes), dtype=np.uint16)
+    bare = lmshard.open(write_bare(tmp_path / "bare", np.split(stream, np.cumsum(sizes)[:-1]), first=1))
+    paths = sorted(export(bare, tmp_path, "llmc").glob("*.bin"))
+    found = [np.fromfile(path, "<u2", offset=1024) for path in paths]
+    assert np.concatenate(found).tolist() == stream.tolist()
+    assert [np.fromfile(path, "<i4", 3)[2] for path in paths] == list(map(len, found))
+    assert [path.name for path in paths] == [f"train_{n + 1:06}.bin" for n in range(len(paths))]
+    assert len(found) == sum(2 * size >= max(sizes) for size in sizes)
+
+
+@pytest.mark.slow
+def test_nanotron_finds_only_training_files_and_its_tokenizer(dataset, tmp_path):
+    from datatrove.utils.dataset import DatatroveFolderDataset
+    from transformers import AutoTokenizer
+
+    out = export(dataset, tmp_path, "nanotron")
+    for split in ("train", "val"):
+        theirs = DatatroveFolderDataset(str(out / split), 0, "*.ds", recursive=False, token_size=2)
+        assert len(theirs) == len(dataset.tokens(split))
+        assert [int(theirs[n]["input_ids"][0]) for n in range(999)] == dataset.tokens(split)[:999].tolist()
+    (name,) = {path.read_text().partition("|")[0] for path in out.glob("*/*.metadata")}
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    assert (tokenizer.get_vocab(), tokenizer.eos_token_id) == (dataset.tokenizer.get_vocab(), 0)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_an_export_with_folders_replaces_only_its_own(dataset, tmp_path, monkeypatch, in_place):
+    out = export(dataset, tmp_path, "nanotron")
+    before = everything(out)
+    if in_place:
+        monkeypatch.chdir(out)
+    notes = write(out / "train/notes.txt", "mine")
+    assert "train/notes.txt" in export(dataset, tmp_path, "nanotron", "--overwrite", code=1)
+    notes.unlink()
+    run("export", dataset.path, "-o", out, "--format", "megatron", "--overwrite")
+    assert sorted(path.name for path in out.glob("[!.]*")) == ["train.bin", "train.idx", "val.bin", "val.idx"]
+    assert everything(export(dataset, tmp_path, "nanotron", "--overwrite")) == before
 
 
 @pytest.mark.parametrize("form", ["megatron", "llmc", "datatrove", "olmo", "parquet"])

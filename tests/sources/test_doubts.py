@@ -142,7 +142,7 @@ def test_binary_data_is_not_sent_to_encoding(read, data, form):
 @pytest.mark.parametrize("record", [{"input_ids": [1, 2], "attention_mask": [1, 1]}, {"text": [1, 2]}])
 def test_token_ids_are_not_sent_to_text_field(tokenize, tmp_path, record):
     error = tokenize.error(write_jsonl(tmp_path / "a.jsonl", [record]))
-    assert ("made from" in error, "--text-field" in error) == (True, False)
+    assert ("--kind tokens" in error, "--text-field" in error) == (True, False)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from lmshard.format.layout import PACKED_INDEX
 from lmshard.jobs import copying
 from lmshard.read.remote import search
 from lmshard.read.remote.stream import RemoteStream
+from lmshard.read.shards import Shard
 from lmshard.storage import locate
 from lmshard.storage.info import FileInfo
 from lmshard.storage.remote import array, line, ranges
@@ -83,8 +84,8 @@ def index_of(lengths, gaps):
 
 def searcher_of(entries):
     served = Served(entries)
-    stream = RemoteStream(lambda number: served.array, [len(entries)], entries.dtype)
-    return served, search.IndexSearcher(stream, [int(entries["end"][-1]) + 9])
+    shard = Shard(1, int(entries["end"][-1]) + 9, documents=len(entries))
+    return served, search.IndexSearcher([shard], entries.dtype, lambda _, *span: served.array.request(*span))
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -24,12 +24,14 @@ _MADE_BY_MKFS = "lost+found"  # which an empty mount point holds
 class NewFiles:
     """The files of an export, while they are written."""
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, target: Location) -> None:
         self.folder = folder
+        self.target = target  # where they will be
         self.checksums: dict[str, str] = {}
 
     @contextmanager
     def writing(self, name: str) -> Iterator[BinaryIO]:
+        (self.folder / name).parent.make_folder()
         with (self.folder / name).writing() as file:
             hashing = _Hashing(file)
             yield cast(BinaryIO, hashing)
@@ -71,7 +73,7 @@ def exporting_to(target: Location, overwrite: bool) -> Iterator[NewFiles]:
         cleanup.enter_context(work.locked())
         cleanup.callback(_remove_drafts, work)
         _remove_drafts(work)  # of an export that was killed
-        new = NewFiles(work / "new")
+        new = NewFiles(work / "new", target)
         new.folder.make_folder()
         if swaps_whole and target.exists():
             new.folder.take_permissions_of(target)
@@ -99,6 +101,10 @@ def _remove_drafts(work: Location) -> None:
 
 def _versions(target: Location) -> dict[str, object]:
     names = sorted(set(target.names()) - {layout.EXPORT_LISTING, _WORK, _MADE_BY_MKFS})
+    for folder in layout.EXPORT_FOLDERS:
+        if folder in names and (target / folder).is_folder():
+            names.remove(folder)
+            names += sorted(f"{folder}/{name}" for name in (target / folder).names())
     infos = target.at_once(lambda name: (target / name).info(), names)
     return {name: info and info.version for name, info in zip(names, infos)}
 
@@ -132,7 +138,7 @@ def _listed(target: Location) -> dict[str, str]:
 
 
 def _swap_folder(target: Location, work: Location) -> None:
-    (work / "new").flush()
+    _flush_folders(work / "new")
     if target.names():
         target.move_to(work / "old")
     (work / "new").move_to(target)
@@ -143,7 +149,17 @@ def _swap_files(target: Location, work: Location, old: list[str], new: list[str]
     """For a folder that cannot be renamed. Old and new files are never there together, and each is always listed."""
     (work / _MOVING).write(b"")
     target.remove_files(old)
+    for folder in layout.EXPORT_FOLDERS:
+        (target / folder).remove_if_empty()
+        if any(name.startswith(f"{folder}/") for name in new):
+            (target / folder).make_folder()
     for names in ([layout.EXPORT_LISTING], new):
         target.at_once(lambda name: (work / "new" / name).move_to(target / name), names)
-    target.flush()
+    _flush_folders(target)
     (work / _MOVING).remove()
+
+
+def _flush_folders(root: Location) -> None:
+    for name in set(root.names()) & set(layout.EXPORT_FOLDERS):
+        (root / name).flush()
+    root.flush()

@@ -8,7 +8,8 @@ from lmshard.format.writing import check_index
 from lmshard.jobs.excluding import excluded_from, warn_of_no_match
 from lmshard.jobs.export.folder import exporting_to
 from lmshard.jobs.export.kept import kept_of
-from lmshard.jobs.export.writers import WRITERS, SplitExport
+from lmshard.jobs.export.split_export import SplitExport
+from lmshard.jobs.export.writers import WRITERS
 from lmshard.observer import Observer
 from lmshard.options.commands import ExportOptions
 from lmshard.read.dataset import Dataset

@@ -47,7 +47,7 @@ class SearchOutcome(NamedTuple):
 def find(options: FindOptions, observer: Observer) -> SearchOutcome:
     require_executor(options)
     dataset = Dataset(options.dataset)
-    manifest = dataset.require_manifest("searching")
+    manifest = dataset.require_tokenizer("searching")
     inputs = find_test_files(options, observer) if options.overlap else []
     if options.out:
         files = SearchFiles(options.target)

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from lmshard.format.keys import differs_from_previous, sorted_distinct
 from lmshard.format.layout import Array
-from lmshard.jobs.find.decoding import REPLACEMENT, EdgeBytes
+from lmshard.jobs.find.decoding import EdgeBytes
 from lmshard.jobs.find.documents import DocumentBatch
 from lmshard.jobs.find.grams import BLOCK, BlockHashes, Grams, GramTable, distinct_grams, filter_for, hashes_at
 from lmshard.jobs.find.hits import CONTEXT_CHARACTERS, Excerpt, Hit, Matched, Matcher
@@ -24,6 +24,7 @@ from lmshard.jobs.find.searched import Searched
 from lmshard.jobs.find.surroundings import Surroundings
 from lmshard.jobs.find.targets import ANCHOR_LENGTHS, TargetCounts, TargetFiles, WholeRecord
 from lmshard.jobs.find.verdicts import TargetTally, summarize_records
+from lmshard.read.spelling import REPLACEMENT
 from lmshard.storage import Location, locate
 
 _RECORDS_LISTED = 10  # in a hit's line

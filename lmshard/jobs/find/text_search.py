@@ -6,12 +6,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from lmshard.jobs.find.decoding import BatchDecoder, decoder_steps
+from lmshard.jobs.find.decoding import BatchDecoder
 from lmshard.jobs.find.documents import DocumentBatch
 from lmshard.jobs.find.hits import Excerpt, Hit, Matcher
 from lmshard.jobs.find.searched import Searched
 from lmshard.jobs.find.strings import StringSet
 from lmshard.observer import Observer
+from lmshard.read.spelling import decoder_steps
 from lmshard.storage import Location
 
 _SURROUNDINGS = ("", "a", " a ")  # a tokenizer may trim a text's ends, and spell a word's start in its own way

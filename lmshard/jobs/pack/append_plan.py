@@ -7,6 +7,7 @@ from lmshard.format import layout
 from lmshard.format.manifest import fingerprint, read_manifest, state_with_checksum
 from lmshard.format.recipe import PackRecipe
 from lmshard.jobs.appending import Conflict, refuse_conflicts, stored_recipe
+from lmshard.jobs.pack.source import named_pad_id, source_manifest
 from lmshard.observer import Observer
 from lmshard.options.commands import PackOptions
 from lmshard.options.declare import flag_of
@@ -19,7 +20,7 @@ _STORED_AS_GIVEN = ("seq_len", "strategy", "overlong", "shard_tokens", "seed")
 
 def inherited_recipe(options: PackOptions, packed: Dataset, dataset: Dataset) -> PackRecipe:
     """The recipe of `packed`, for the source as it is now."""
-    source = dataset.require_manifest("packing")
+    source = source_manifest(dataset)
     recipe = stored_recipe(PackRecipe, packed)
     if state_with_checksum(source, recipe.dataset) is None:
         raise LmshardError(
@@ -31,7 +32,7 @@ def inherited_recipe(options: PackOptions, packed: Dataset, dataset: Dataset) ->
         for name in _STORED_AS_GIVEN
         if name in options.given and getattr(options, name) != getattr(recipe, name)
     ]
-    if options.pad_token is not None and dataset.tokenizer.token_to_id(options.pad_token) != recipe.pad_token:
+    if options.pad_token is not None and named_pad_id(options.pad_token, dataset) != recipe.pad_token:
         conflicts.append(Conflict("--pad-token", f"the id {recipe.pad_token}", repr(options.pad_token)))
     refuse_conflicts(packed.location, conflicts)
     return dataclasses.replace(recipe, dataset=source["checksum"])
@@ -57,7 +58,7 @@ def refuse_grown_source(out: Location, dataset: Dataset) -> None:
     if not (out / layout.MANIFEST).exists():
         return
     packed_from = read_manifest(out)["options"].get("dataset")
-    if any(earlier["checksum"] == packed_from for earlier in dataset.require_manifest("packing").get("earlier", [])):
+    if any(earlier["checksum"] == packed_from for earlier in source_manifest(dataset).get("earlier", [])):
         raise LmshardError(
             f"{dataset.location} has grown since {out} was packed from it. Pass --append to add rows for the new "
             "documents, or --overwrite to pack all of it again."

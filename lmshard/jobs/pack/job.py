@@ -7,7 +7,7 @@ from typing import get_args
 
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.manifest import Contents, InputEntry, Manifest, Packing, read_manifest
+from lmshard.format.manifest import Accounting, Contents, InputEntry, Manifest, Packing, read_manifest
 from lmshard.format.recipe import PackRecipe
 from lmshard.format.totals import add_packing
 from lmshard.format.writing import check_index
@@ -18,6 +18,7 @@ from lmshard.jobs.excluding import excluded_from, warn_of_no_match
 from lmshard.jobs.pack.append_plan import inherited_recipe, refuse_grown_source, with_exclusions
 from lmshard.jobs.pack.groups import Groups, plan_groups, preview_groups
 from lmshard.jobs.pack.portion import Portion
+from lmshard.jobs.pack.source import named_pad_id, source_manifest
 from lmshard.jobs.pack.tasks import Group, GroupInShard, SplitReference, WriteRows, source_as_planned
 from lmshard.jobs.request import Request
 from lmshard.jobs.run import Outcome, run_plan
@@ -125,7 +126,7 @@ def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
         "options": recipe.stored(),
         "tokenizer": source["tokenizer"],
         "engine": source["engine"],
-        "accounting": source["accounting"],
+        "accounting": _without_empty(source["accounting"], groups),
         "packing": packing,
         "choice": None,
         "inputs": source["inputs"],
@@ -137,6 +138,14 @@ def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
     return commit(plan.options.target, stages.workspace, contents, shards, files)
 
 
+def _without_empty(accounting: Accounting, groups: Groups) -> Accounting:
+    """Megatron's files may list documents that have no tokens."""
+    empty = sum(group.losses.get("empty_documents", 0) for of_split in groups.values() for group in of_split)
+    if not empty:
+        return accounting
+    return {**accounting, "documents": accounting["documents"] - empty, "skipped": {"no_tokens": empty}}
+
+
 def _copied_files(dataset: Dataset, manifest: Manifest) -> dict[str, bytes]:
     """Each is checked as it is read."""
     return {name: dataset.read_file(name) for name in manifest["files"] if not layout.is_bad_records_file(name)}
@@ -144,21 +153,18 @@ def _copied_files(dataset: Dataset, manifest: Manifest) -> dict[str, bytes]:
 
 def _open(options: PackOptions) -> tuple[Dataset, Manifest]:
     dataset = Dataset(options.dataset)
-    manifest = dataset.require_manifest("packing")
+    manifest = source_manifest(dataset)
     if manifest["packing"]:
         raise LmshardError(f"{dataset.location} is packed already. Pack the dataset that `lmshard tokenize` wrote.")
     return dataset, manifest
 
 
 def _pad_id(options: PackOptions, dataset: Dataset, manifest: Manifest) -> int:
-    if options.pad_token is None:
-        pad_id = manifest["tokenizer"]["pad_id"]
-        cause = "This tokenizer has no pad, EOS or BOS token"
-    else:
-        pad_id = dataset.tokenizer.token_to_id(options.pad_token)
-        cause = f"{options.pad_token!r} is no token of this tokenizer"
+    if options.pad_token is not None:
+        return named_pad_id(options.pad_token, dataset)
+    pad_id = manifest["tokenizer"]["pad_id"]
     if pad_id is None:
-        raise LmshardError(f"{cause}. Name one of its tokens with --pad-token.")
+        raise LmshardError("This tokenizer has no pad, EOS or BOS token. Name one of its tokens with --pad-token.")
     return pad_id
 
 
@@ -210,10 +216,11 @@ def _writing(recipe: PackRecipe, dataset: Dataset, split: str, groups: list[Grou
         position += group.size
 
     source = SplitReference(str(dataset.location), recipe.dataset, split)
+    dtype = source_manifest(dataset)["dtype"]
     assignments = []
     for shard in shards:
         its_rows = min(shard_rows, rows - shard * shard_rows)
-        work = WriteRows(source, folder, first_task + shard, needed[shard], its_rows, seq_len, recipe.pad_token)
+        work = WriteRows(source, folder, first_task + shard, needed[shard], its_rows, seq_len, recipe.pad_token, dtype)
         assignments.append(Assignment(work, its_rows * seq_len * dataset.dtype.itemsize, str(work.task), frees[shard]))
     return assignments
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -17,6 +17,7 @@ from lmshard.jobs.commit import Written, write_shard
 from lmshard.jobs.copying import copy_ranges
 from lmshard.jobs.excluding import ExcludedFile
 from lmshard.jobs.pack.placement import Placement, place
+from lmshard.jobs.pack.source import source_manifest
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclusion import Excluded
 from lmshard.read.order import derive_key
@@ -52,7 +53,7 @@ def _open(path: str, checksum: str) -> Dataset:
 
 def source_as_planned(dataset: Dataset, checksum: str) -> Manifest:
     """An append to the source does no harm: its documents keep their places."""
-    source = state_with_checksum(dataset.require_manifest("packing"), checksum)
+    source = state_with_checksum(source_manifest(dataset), checksum)
     if source is None:
         raise LmshardError(f"{dataset.location} changed while it was being packed. Pack again with --overwrite.")
     return source
@@ -113,7 +114,9 @@ class PlanGroup(Struct, frozen=True):
         kept = np.where(is_excluded, 0, lengths)  # a document of no tokens gets no piece
         placement = place(kept, first_trained, recipe.seq_len, recipe.strategy, recipe.overlong, key, before)
         placement.losses.update(
-            excluded_documents=int(is_excluded.sum()), excluded_tokens=int(lengths[is_excluded].sum())
+            excluded_documents=int(np.count_nonzero(lengths[is_excluded])),
+            excluded_tokens=int(lengths[is_excluded].sum()),
+            empty_documents=int(np.count_nonzero(lengths == 0)),
         )
         return placement
 
@@ -149,6 +152,7 @@ class WriteRows(Struct, frozen=True):
     rows: int
     seq_len: int
     pad_id: int
+    dtype: str
 
     def run(self, report: Report) -> Written:
         split = self.source.open()
@@ -162,12 +166,19 @@ class WriteRows(Struct, frozen=True):
                 lengths = index["end"][some] - index["start"][some]
                 yield from _padded(stream, sources[some], lengths, gaps[some], padding)
 
-        tokens = copy(split.tokens, self.pad_id)
+        dtype = np.dtype(self.dtype)
+        tokens = (self._converted(chunk, dtype) for chunk in copy(split.tokens, self.pad_id))
         masks = None if split.mask is None else copy(split.mask, 0)
         shape = (self.rows, self.seq_len)
-        written = write_shard(locate(self.folder), self.task, split.tokens.dtype, shape, tokens, index, masks)
+        written = write_shard(locate(self.folder), self.task, dtype, shape, tokens, index, masks)
         report(0, size)
         return written
+
+    def _converted(self, tokens: Array, dtype: np.dtype[Any]) -> Array:
+        """Another trainer's files may have another type."""
+        if tokens.dtype != dtype and (tokens.min() < 0 or tokens.max() > np.iinfo(np.int32).max):
+            raise LmshardError(f"{self.source.path} holds numbers that are no token ids. Name another dataset.")
+        return tokens.astype(dtype, copy=False)
 
     def _pieces(self, size: int) -> tuple[Array, Array]:
         """The shard's index, and where each of its pieces is copied from."""

@@ -21,7 +21,7 @@ def remedy_for_append(fixed: str) -> str:
 def remedy_for_text(names: list[str], form: str | None, records: int) -> str:
     fields = {name.casefold() for name in names}
     if fields & _ID_FIELDS and all(_BESIDE_IDS.fullmatch(field) for field in fields - _ID_FIELDS):
-        return "These records are tokenized already, and hold no text. Name the files that they were made from"
+        return "These records are tokenized already. Pass --kind tokens, with the --tokenizer that made them"
     is_one_object = records == 1 and form in ("json", "jsonl")
     if is_one_object and fields and all(field.partition(".")[0].isdigit() for field in fields):
         return f"This is one object, {KEYED_BY_ROW}"

@@ -4,6 +4,7 @@ The token stream is marked off in stretches of one shard's size. A document goes
 so shards hold whole documents and their sizes vary a little.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -13,6 +14,7 @@ from numpy.lib.recfunctions import repack_fields
 
 from lmshard.format import layout
 from lmshard.format.layout import Array
+from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.commit import Written, write_shard
 from lmshard.jobs.copying import laid_end_to_end
 from lmshard.jobs.tokenize.parts import Gathered, Part, PartStore, Slice, total_tokens
@@ -62,11 +64,14 @@ def assemble(
     train: list[Slice],
     val_store: PartStore,
     val: list[Slice],
-    shard_tokens: int,
+    recipe: TokenizeRecipe,
     stages: Stages,
 ) -> list[Written]:
     """Task 0 is validation. Each part is freed by the last task to need it."""
-    stretches = [_Stretch(total_tokens(val), slices=val), *_stretches(train, shard_tokens)]
+    count = -(-total_tokens(train) // recipe.shard_tokens)
+    if recipe.min_shard_tokens and count > 1:
+        count = stages.once("stretches", int, lambda: _count_with_long_tail(train_store, train, recipe))
+    stretches = [_Stretch(total_tokens(val), slices=val), *_stretches(train, recipe.shard_tokens, count)]
     readers: dict[str, SharedInput] = {}
     for task, stretch in enumerate(stretches):
         for piece in stretch.slices:
@@ -83,13 +88,32 @@ def assemble(
     return [written for written in results if written]
 
 
-def _stretches(slices: list[Slice], shard_tokens: int) -> list[_Stretch]:
-    total = total_tokens(slices)
-    stretches = [_Stretch(min(shard_tokens, total - start)) for start in range(0, total, shard_tokens)]
+def _count_with_long_tail(store: PartStore, slices: list[Slice], recipe: TokenizeRecipe) -> int:
+    """The most stretches that leave the last shard `min_shard_tokens`, or else one."""
+    edges = list(accumulate((piece.tokens for piece in slices), initial=0))
+
+    def tokens_from(edge: int) -> int:
+        """Of the documents that begin there or later."""
+        place = bisect_right(edges, edge) - 1
+        piece = slices[place]
+        entries = Part(store, piece.part).entries_beginning(piece, edge - edges[place], piece.tokens)
+        return int((entries["end"] - entries["start"]).sum()) + edges[-1] - edges[place + 1]
+
+    last = (edges[-1] - recipe.min_shard_tokens) // recipe.shard_tokens
+    while last > 0 and tokens_from(last * recipe.shard_tokens) < recipe.min_shard_tokens:
+        last -= 1
+    return max(last, 0) + 1
+
+
+def _stretches(slices: list[Slice], shard_tokens: int, count: int) -> list[_Stretch]:
+    """The last takes all that is left."""
+    stretches = [_Stretch(shard_tokens) for _ in range(count)]
+    if stretches:
+        stretches[-1].tokens = total_tokens(slices) - (count - 1) * shard_tokens
     position = 0
     for piece in slices:
-        first = position // shard_tokens
-        last = (position + piece.tokens - 1) // shard_tokens
+        first = min(position // shard_tokens, count - 1)
+        last = min((position + piece.tokens - 1) // shard_tokens, count - 1)
         for number in range(first, last + 1):
             stretch = stretches[number]
             if not stretch.slices:

@@ -89,7 +89,7 @@ class _CorpusEncoder:
         self._unit_bytes = workspace.settle("unit_bytes", options.sizes.unit_bytes or unit_size(inputs, stages.workers))
         self._cuts = workspace.settle("cuts", parquet_cuts(inputs, stages.workers))
         self._ledger = Ledger(
-            store, inputs, plan.reading, options.on_error == "skip", plan.recipe if plan.base else None
+            store, inputs, plan.reading, options.on_error == "skip", plan.recipe.kind, appends=plan.base is not None
         )
         text = plan.tokenizer.text.encode()
         self._tokenizer = workspace.folder / f"tokenizer-{xxhash.xxh3_64_hexdigest(text)}.json"

@@ -173,7 +173,7 @@ def _shares(whole: _Amounts, limits: Limits) -> tuple[float, float]:
 def estimate(plan: TokenizePlan) -> dict[str, Any]:
     """For an append, of the new data alone."""
     options, inputs, recipe, limits = plan.options, plan.all_inputs, plan.recipe, plan.limits
-    kind = recipe.kind
+    kind = recipe.stored_kind
     if unknown := next((item for item in inputs if item.size is None), None):
         raise LmshardError(f"The size of {unknown.name} is unknown, so nothing can be predicted. Try --max-docs.")
     sampler = _Sampler(plan)
@@ -194,7 +194,10 @@ def estimate(plan: TokenizePlan) -> dict[str, Any]:
 
     target = plan.validation_target(tokens)
     val_tokens = tokens if target is None else target
-    train_shards = -(-max(0, tokens - val_tokens) // recipe.shard_tokens)
+    train_tokens = max(0, tokens - val_tokens)
+    train_shards = -(-train_tokens // recipe.shard_tokens)
+    if train_shards and recipe.min_shard_tokens:
+        train_shards = max(0, train_tokens - recipe.min_shard_tokens) // recipe.shard_tokens + 1
     val_shards = 1 if val_tokens or plan.val_inputs else 0
 
     workers = options.workers or usable_cpus()
@@ -206,7 +209,7 @@ def estimate(plan: TokenizePlan) -> dict[str, Any]:
     return {
         "files": len(inputs),
         "input_bytes": sum(item.size or 0 for item in inputs),
-        "kind": kind,
+        "kind": recipe.kind,
         "engine": sampler.encoder.engine.name,
         "fallback": sampler.encoder.engine.fallback,
         "tokens": tokens,

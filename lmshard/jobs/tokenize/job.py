@@ -81,7 +81,7 @@ def _build(plan: TokenizePlan, store: PartStore, stages: Stages) -> Manifest:
     if recipe.shuffle and train:
         train = shuffle(store, train, recipe.seed, options.sizes, part_names(val), stages)
         train_store = store.of_runs()
-    shards = assemble(train_store, train, store, val, recipe.shard_tokens, stages)
+    shards = assemble(train_store, train, store, val, recipe, stages)
 
     contents = _grown_contents(old, plan, corpus) if old else _contents(plan, recipe, corpus)
     if splits.copies and (share := share_to_store(options.target, old, contents, splits.copies.share)) is not None:
@@ -93,6 +93,11 @@ def _build(plan: TokenizePlan, store: PartStore, stages: Stages) -> Manifest:
     if splits.copies:
         warn_of_copies(splits.copies, plan, stages.observer)
     _warn_of_records(corpus, options.target / plan.bad_records, recipe.per_turn, stages.observer)
+    if shards and shards[-1].task and shards[-1].tokens < recipe.min_shard_tokens:
+        cause = "an append changes no earlier shard" if old else "there is no other training shard"
+        stages.observer.warn(
+            f"The last shard has {shards[-1].tokens:,} tokens, under --min-shard-tokens, since {cause}."
+        )
     if not shards:
         stages.observer.warn("No document is left of the new files. They count as held, and will not be read again.")
     return manifest
@@ -100,7 +105,7 @@ def _build(plan: TokenizePlan, store: PartStore, stages: Stages) -> Manifest:
 
 def _contents(plan: TokenizePlan, recipe: TokenizeRecipe, corpus: Corpus) -> Contents:
     return {
-        "kind": recipe.kind,
+        "kind": recipe.stored_kind,
         "dtype": recipe.dtype,
         "options": recipe.stored(),
         "tokenizer": _tokenizer_entry(plan),
@@ -150,7 +155,7 @@ def _with_template_time(plan: TokenizePlan, workspace: Workspace) -> TokenizeRec
 @contextmanager
 def _part_store(plan: TokenizePlan, stages: Stages) -> Iterator[PartStore]:
     folder = stages.workspace.folder
-    store = PartStore(str(folder), plan.recipe.kind, plan.recipe.dtype)
+    store = PartStore(str(folder), plan.recipe.stored_kind, plan.recipe.dtype)
     if not folder.is_remote:
         yield replace(store, durable=not _relies_on_memory(plan, stages))
     elif stages.executor.shares_memory:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lmshard.format.events import NOTES, Event, is_bad, notice_of
+from lmshard.format.layout import InputKind
 from lmshard.format.manifest import Accounting
-from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.tokenize.advice import remedy_for_append, remedy_for_text
 from lmshard.jobs.tokenize.encode_unit import FATAL_REASONS, Fault, FileSummary, Limits, PartSummary, UnitSummary
 from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, count_records
@@ -51,10 +51,16 @@ class _Kept(NamedTuple):
 
 class Ledger:
     def __init__(
-        self, store: PartStore, inputs: Sequence[Input], reading: Reading, skip_bad: bool, base: TokenizeRecipe | None
+        self,
+        store: PartStore,
+        inputs: Sequence[Input],
+        reading: Reading,
+        skip_bad: bool,
+        kind: InputKind,
+        appends: bool,
     ) -> None:
-        """`base` is the recipe of the dataset that an append adds to."""
-        self._base = base
+        self._kind = kind
+        self._appends = appends
         self._store = store
         self._inputs = inputs
         self._reading = reading
@@ -116,10 +122,12 @@ class Ledger:
             wanted = " or ".join(map(repr, self._reading.text_fields))
             remedy = remedy_for_text(file.fields or [], file.format, file.without_field)
             if self._reading.columns:
-                wanted = f"that a {self._store.kind} record needs"
+                wanted = (
+                    repr(self._reading.columns[0]) if self._kind == "tokens" else f"that a {self._kind} record needs"
+                )
                 remedy = "Check --kind and the flags that name fields"
-            if self._base:
-                remedy = remedy_for_append(f"that the records are {self._base.kind}, and the names of their fields")
+            if self._appends:
+                remedy = remedy_for_append(f"that the records are {self._kind}, and the names of their fields")
             raise BadInput(
                 f"{self._inputs[self._file].name}: no record, from line 1 on, has the field {wanted}. Its fields "
                 f"are: {', '.join(file.fields or ['none'])}. {remedy}."
@@ -127,7 +135,7 @@ class Ledger:
         self._so_far = FileSummary()
 
     def _lacks_fields(self, lacking: Lacking) -> BadInput:
-        remedy = remedy_for_append("--where") if self._base else lacking.remedy()
+        remedy = remedy_for_append("--where") if self._appends else lacking.remedy()
         if self._for_validation:
             remedy = "--where applies to --val-input too. Add the field there, or use --val-tokens instead"
         return BadInput(f"{self._inputs[self._file].name}: {lacking.cause()}. {remedy}.")
@@ -172,7 +180,7 @@ class Ledger:
         name, where, event = next(stops)
         if event.reason not in FATAL_REASONS:
             return BadInput(f"{name}, {where}: {event.detail}, or pass --on-error skip.")
-        if event.reason == MISFIT and self._base:
+        if event.reason == MISFIT and self._appends:
             return BadInput(f"{name}, {where}: {event.detail}. {remedy_for_append('--where')}.")
         return BadInput(f"{name}, {where}: {event.detail}.")
 

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lmshard.encode.description import Description
+from lmshard.encode.ids import has_mask
 from lmshard.encode.kinds import KINDS, RecordKind, Templates
 from lmshard.encode.record import (
     ChoiceFields,
@@ -21,7 +22,7 @@ from lmshard.encode.record import (
 from lmshard.encode.tokenizer import resolve_tokenizer
 from lmshard.errors import LmshardError
 from lmshard.format import layout
-from lmshard.format.layout import KindName, token_dtype
+from lmshard.format.layout import InputKind, KindName, token_dtype
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.request import Request
 from lmshard.jobs.tokenize.choose_inputs import choose_inputs, warn_of_held_out
@@ -169,6 +170,7 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
         eos_id=eos_id,
         where=options.where,
         dedup=options.dedup,
+        min_shard_tokens=options.min_shard_tokens,
     )
     recipe = kind.completed(recipe, options, tokenizer, templates)
     if recipe.where:
@@ -177,10 +179,21 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
         if recipe.context_field:
             require_context_field(recipe.context_field, inputs + val_inputs, reading_of(recipe))
         recipe = with_answers_decided(recipe, inputs + val_inputs, reading_of(recipe), observer)
+    if kind.name == "tokens":
+        recipe = dataclasses.replace(recipe, masked=_have_masks(inputs, recipe))
+        if not options.is_set("tokenizer") and "tokenizer" not in options.given:
+            observer.warn(f"The ids are taken to be those of {options.tokenizer}. Name their own with --tokenizer.")
     return TokenizePlan(options, inputs, val_inputs, tokenizer, templates, recipe)
 
 
-def _named_kind(options: TokenizeOptions) -> KindName | None:
+def _have_masks(inputs: list[Input], recipe: TokenizeRecipe) -> bool:
+    """Whether the first records of token ids say which are trained."""
+    not_empty = [item for item in inputs if item.size != 0]
+    records = first_kept_records(not_empty[:_FILES_TO_GUESS_BY], replace(reading_of(recipe), where=recipe.where))
+    return any(map(has_mask, records))
+
+
+def _named_kind(options: TokenizeOptions) -> InputKind | None:
     """What --kind says, or what a flag implies that only one kind takes."""
     named = options.kind
     for kind in KINDS.values():

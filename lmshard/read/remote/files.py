@@ -1,11 +1,11 @@
-"""The .npy files of an open dataset at a URL. No header is read unless a file has an unusual size."""
+"""The files of an open dataset at a URL. No header is read unless a file has an unusual size."""
 
 from typing import Any
 
 import numpy as np
 
 from lmshard.format.arrays import damaged, missing, read_header, require_contents, usual_header_bytes
-from lmshard.read.files import Files, Wanted, still_there
+from lmshard.read.files import Files, Section, Wanted, still_there
 from lmshard.read.remote.watch import RemoteWatch
 from lmshard.storage import Location
 from lmshard.storage.info import FileInfo
@@ -38,18 +38,21 @@ class RemoteFiles(Files):
                 self._unusual_offsets[str(file)] = header.data_offset
 
     def array(self, file: Location, dtype: np.dtype[Any], items: int, scattered: bool = False) -> RemoteArray:
-        assert isinstance(file, RemoteLocation)
         offset = self._unusual_offsets.get(str(file), usual_header_bytes(dtype))
+        return self.section(file, Section(dtype, offset, items, offset + items * dtype.itemsize))
+
+    def section(self, file: Location, section: Section, scattered: bool = False) -> RemoteArray:
+        assert isinstance(file, RemoteLocation)
 
         def take(fetch: Fetch) -> Fetched:
             with still_there(file):
                 fetched = fetch.fetched()
                 self.watch.admit(file, fetched)
-            if fetched.info.size != offset + items * dtype.itemsize:
+            if fetched.info.size != section.file_bytes:
                 raise damaged(file)
             return fetched
 
-        return RemoteArray(file, dtype, offset, items, take)
+        return RemoteArray(file, section.dtype, section.offset, section.items, take)
 
 
 def _infos(folder: RemoteLocation, names: list[str], must: bool) -> list[FileInfo | None]:

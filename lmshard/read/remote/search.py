@@ -8,15 +8,14 @@ import itertools
 import weakref
 from bisect import bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Generator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from lmshard.format.layout import Array
-from lmshard.read.remote.stream import RemoteStream
+from lmshard.read.shards import Shard
 from lmshard.read.stream import Span
-from lmshard.storage.remote.array import Pending
 
 _PAGE_ENTRIES = 256
 _KEPT_PAGES = 2048  # 20 MB
@@ -31,7 +30,17 @@ class _Landmark(NamedTuple):
     page: int
 
 
-Steps = Generator[Pending, None, Array]  # yields each page that it needs, before it reads it
+class Page(Protocol):
+    """Index entries that are on their way."""
+
+    @property
+    def has_come(self) -> bool: ...
+
+    def items(self) -> Array: ...
+
+
+RequestEntries = Callable[[int, int, int], Page]  # takes a shard's place, and a range of its documents
+Steps = Generator[Page, None, Array]  # yields each page that it needs, before it reads it
 
 
 class Search:
@@ -42,7 +51,7 @@ class Search:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self.entries: Array | None = None
-        self.waits_for: Pending | None = None
+        self.waits_for: Page | None = None
         self.advance()
 
     def advance(self) -> None:
@@ -67,12 +76,13 @@ def finish(searches: Sequence[Search], others: Sequence[Search] = ()) -> None:
 
 
 class IndexSearcher:
-    def __init__(self, index: RemoteStream, shard_tokens: list[int]) -> None:
-        self._index = index
-        self._shard_tokens = shard_tokens
-        self._pages: OrderedDict[tuple[int, int], Pending] = OrderedDict()  # the latest used is last
+    def __init__(self, shards: list[Shard], dtype: np.dtype[Any], request: RequestEntries) -> None:
+        self._shards = shards
+        self._dtype = dtype
+        self._request = request
+        self._pages: OrderedDict[tuple[int, int], Page] = OrderedDict()  # the latest used is last
         self._landmarks: dict[int, list[_Landmark]] = {}
-        self._most_landmarks = max(2, _KEPT_LANDMARKS // max(1, len(shard_tokens)))  # in each shard
+        self._most_landmarks = max(2, _KEPT_LANDMARKS // max(1, len(shards)))  # in each shard
         self._held: weakref.WeakValueDictionary[Span, Search] = weakref.WeakValueDictionary()
 
     def begin(self, span: Span) -> Search:
@@ -83,7 +93,7 @@ class IndexSearcher:
         return search
 
     def _steps(self, number: int, low: int, high: int) -> Steps:
-        pages = -(-len(self._index.unread(number)) // _PAGE_ENTRIES)
+        pages = -(-self._shards[number].documents // _PAGE_ENTRIES)
         below, above = self._around(number, low, pages)
         for step in itertools.count():
             if above.page - below.page <= 1:
@@ -103,10 +113,10 @@ class IndexSearcher:
             found.append(entries[entries["end"].searchsorted(low, "right") : entries["start"].searchsorted(high)])
             if entries["end"][-1] >= high:
                 break
-        return np.frombuffer(b"".join(some.data for some in found), self._index.dtype)
+        return np.frombuffer(b"".join(some.data for some in found), self._dtype)
 
     def _around(self, number: int, token: int, pages: int) -> tuple[_Landmark, _Landmark]:
-        known = [_Landmark(0, 0), *self._landmarks.get(number, ()), _Landmark(self._shard_tokens[number], pages)]
+        known = [_Landmark(0, 0), *self._landmarks.get(number, ()), _Landmark(self._shards[number].tokens, pages)]
         after = min(max(1, bisect_right(known, (token, pages))), len(known) - 1)
         return known[after - 1], known[after]
 
@@ -114,7 +124,8 @@ class IndexSearcher:
         pending = self._pages.pop((number, page), None)
         is_new = pending is None
         if pending is None:
-            pending = self._index.unread(number).request(page * _PAGE_ENTRIES, (page + 1) * _PAGE_ENTRIES)
+            last = min((page + 1) * _PAGE_ENTRIES, self._shards[number].documents)
+            pending = self._request(number, page * _PAGE_ENTRIES, last)
         self._pages[number, page] = pending
         if len(self._pages) > _KEPT_PAGES:
             self._pages.popitem(last=False)
@@ -126,7 +137,7 @@ class IndexSearcher:
 
     def _remember(self, number: int, landmark: _Landmark) -> None:
         landmarks = self._landmarks.setdefault(number, [])
-        has_page = landmark.page * _PAGE_ENTRIES < len(self._index.unread(number))
+        has_page = landmark.page * _PAGE_ENTRIES < self._shards[number].documents
         if has_page and len(landmarks) < self._most_landmarks and landmark not in landmarks:
             insort(landmarks, landmark)
 

@@ -26,8 +26,12 @@ class RemoteSplit(Split):
 
     @cached_property
     def _searcher(self) -> IndexSearcher:
-        assert isinstance(self.index, RemoteStream)
-        return IndexSearcher(self.index, [shard.tokens for shard in self.shards])
+        return self._new_searcher()
+
+    def _new_searcher(self) -> IndexSearcher:
+        index = self.index
+        assert isinstance(index, RemoteStream)
+        return IndexSearcher(self.shards, index.dtype, lambda at, first, last: index.unread(at).request(first, last))
 
     def _entries_in(self, spans: list[Span]) -> list[Any]:
         searches = list(map(self._searcher.begin, spans))

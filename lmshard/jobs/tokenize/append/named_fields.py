@@ -7,7 +7,7 @@ import dataclasses
 
 from lmshard.encode.documents import Encoded
 from lmshard.errors import LmshardError
-from lmshard.format.layout import KindName
+from lmshard.format.layout import InputKind
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.appending import Conflict
 from lmshard.jobs.tokenize.reencode import Reencoder
@@ -18,7 +18,7 @@ from lmshard.sources.batches import BrokenFile, Unreachable
 from lmshard.sources.inputs import Input
 
 # The fields that each kind looks for when no option names one.
-_DEFAULTS: dict[KindName, dict[str, tuple[str, ...]]] = {
+_DEFAULTS: dict[InputKind, dict[str, tuple[str, ...]]] = {
     "text": {"text_field": ("text", "content")},
     "chat": {
         "messages_field": ("messages", "conversations"),
@@ -27,6 +27,7 @@ _DEFAULTS: dict[KindName, dict[str, tuple[str, ...]]] = {
         "context_field": ("context",),
     },
     "choice": {"context_field": ("context",)},
+    "tokens": {"ids_field": ("input_ids",)},
 }
 _ROWS = range(1, 9)  # of each new file
 

@@ -1,0 +1,163 @@
+"""Records that hold token ids already, to documents."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from lmshard.encode.documents import Encoded, EncoderSettings, frame, row_array
+from lmshard.encode.engine import AuditedEngine, Engine
+from lmshard.format.events import BadRecord, Event
+from lmshard.format.layout import IGNORE, Array
+from lmshard.lookup import MISSING, field_of, lookup
+
+IDS = "input_ids"
+_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+_SAY_WHAT_IS_TRAINED = ("labels", *_MASKS)
+_OF_PACKED_ROWS = ("seq_lengths", "position_ids")
+BESIDE_IDS = (*_SAY_WHAT_IS_TRAINED, "attention_mask", *_OF_PACKED_ROWS)
+
+
+class _Tokenized(NamedTuple):
+    row: int
+    ids: Array
+    mask: Array | None
+    was_padded: bool
+
+
+def has_mask(record: dict[str, Any]) -> bool:
+    return any(field_of(record, name) is not None for name in _SAY_WHAT_IS_TRAINED)
+
+
+class IdsEncoder:
+    warnings: Sequence[str] = ()
+
+    def __init__(self, tokenizer_json: str, settings: EncoderSettings) -> None:
+        self.engine = Engine(tokenizer_json, settings.parse_special, fast=False)
+        self._settings = settings
+        self._field = settings.ids_field or IDS
+        self._vocab_size = max(self.engine.reference.get_vocab(with_added_tokens=True).values()) + 1
+
+    def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
+        documents, events = [], []
+        for row, record in zip(rows, values):
+            try:
+                documents.append(self._parse(row, record))
+            except BadRecord as error:
+                events.append(Event(row, error.reason, error.detail))
+        events += [Event(document.row, "padding_removed") for document in documents if document.was_padded]
+        settings = self._settings
+        ids = np.concatenate([np.zeros(0, np.uint32), *(document.ids for document in documents)])
+        lengths = np.array([len(document.ids) for document in documents], np.int64)
+        tokens, lengths = frame(ids, lengths, settings.dtype, settings.bos_id, settings.eos_id)
+        seed = settings.seed % (1 << 64)
+        hashes = np.array([xxhash.xxh3_64_intdigest(document.ids.data, seed) >> 2 for document in documents], np.int64)
+        encoded = Encoded(row_array([document.row for document in documents]), tokens, lengths, hashes, events=events)
+        if settings.masked:
+            masks = [document.mask for document in documents if document.mask is not None]
+            encoded.mask = np.concatenate([np.zeros(0, bool), *masks])
+            encoded.columns["first_trained"] = np.array([mask[1:].argmax() + 1 for mask in masks], np.int64)
+        return encoded
+
+    def _parse(self, row: int, record: dict[str, Any]) -> _Tokenized:
+        if lookup(record, self._field) is MISSING:
+            raise BadRecord("missing_field", "")
+        ids = _numbers(record, self._field)
+        if ids is None:
+            raise BadRecord("null", "")
+        mask = self._mask(record, ids)
+        real = _flags(record, "attention_mask", len(ids))
+        _refuse_packed_row(record, real)
+        was_padded = real is not None and not real.all()
+        if was_padded:
+            ids = ids[real]
+            mask = None if mask is None else mask[real]
+        if not len(ids):
+            raise BadRecord("no_tokens", "")
+        self._check_range(ids)
+        return _Tokenized(row, ids.astype("<u4"), None if mask is None else self._framed(mask), was_padded)
+
+    def _check_range(self, ids: Array) -> None:
+        for extreme in (ids.min(), ids.max()):
+            if not 0 <= extreme < self._vocab_size:
+                raise BadRecord(
+                    "id_out_of_range",
+                    f"{self._field!r} holds {extreme}, and the tokenizer's ids are 0 to {self._vocab_size - 1}. Name "
+                    "the one that made them with --tokenizer",
+                )
+
+    def _mask(self, record: dict[str, Any], ids: Array) -> Array | None:
+        """A token is trained if all of the record's labels and masks say so."""
+        masks = [mask for name in _MASKS if (mask := _flags(record, name, len(ids))) is not None]
+        if (labels := _numbers(record, "labels", len(ids))) is not None:
+            masks.append(labels != IGNORE)
+            if (labels != ids)[masks[-1]].any():
+                raise BadRecord(
+                    "bad_labels",
+                    f"'labels' must be the token at the same place, or {IGNORE}, and one is neither. If they are "
+                    "shifted, or name classes, remove that field or make a loss_mask of it",
+                )
+        if bool(masks) != self._settings.masked:
+            has, first_have = ("has", "have none") if masks else ("lacks", "have them")
+            raise BadRecord(
+                "mixed_masks",
+                f"the record {has} labels or a mask, and the dataset's first records {first_have}. Give every "
+                "record a mask, or make two datasets and mix them in the loader",
+            )
+        return np.logical_and.reduce(masks) if masks else None
+
+    def _framed(self, mask: Array) -> Array:
+        """An added EOS is trained if the token before it is."""
+        if self._settings.bos_id is not None:
+            mask = np.append(False, mask)
+        if self._settings.eos_id is not None:
+            mask = np.append(mask, mask[-1])
+        if not mask[1:].any():
+            raise BadRecord("nothing_trained", "")
+        return mask
+
+
+def _numbers(record: dict[str, Any], name: str, length: int | None = None, truths: bool = False) -> Array | None:
+    """A field's list of whole numbers, or None if there is no value. A table's cell may hold it as JSON."""
+    value = field_of(record, name)
+    if value is None:
+        return None
+    try:
+        if isinstance(value, str):
+            value = json.loads(value)
+        if not isinstance(value, list) or not set(map(type, value)) <= ({int, bool, float} if truths else {int}):
+            raise ValueError
+        numbers = np.array(value, np.float64 if truths else np.int64)
+    except (ValueError, OverflowError, RecursionError):
+        raise BadRecord("not_ids", f"{name!r} is not a flat list of whole numbers. Fix the record") from None
+    if length not in (None, len(numbers)):
+        raise BadRecord("bad_mask", f"{name!r} has {len(numbers):,} items for {length:,} ids. Give it one for each")
+    return numbers
+
+
+def _flags(record: dict[str, Any], name: str, length: int) -> Array | None:
+    numbers = _numbers(record, name, length, truths=True)
+    if numbers is None:
+        return None
+    flags: Array = numbers == 1
+    if not (flags | (numbers == 0)).all():
+        raise BadRecord(
+            "bad_mask", f"{name!r} holds other values than 0 and 1. Give each document a record, with no weights"
+        )
+    return flags
+
+
+def _refuse_packed_row(record: dict[str, Any], real: Array | None) -> None:
+    """As one document, its pieces would see each other."""
+    lengths = _numbers(record, "seq_lengths")
+    positions = _numbers(record, "position_ids", None if real is None else len(real))
+    if positions is not None and real is not None:
+        positions = positions[real]
+    if (lengths is not None and len(lengths) > 1) or (positions is not None and (positions[1:] == 0).any()):
+        raise BadRecord(
+            "packed_row",
+            "the record holds several documents, by its seq_lengths or position_ids. Give each a record of its own, "
+            "and pack them with `lmshard pack`; to keep them as one, remove that field",
+        )

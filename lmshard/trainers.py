@@ -1,0 +1,39 @@
+"""Tells which trainer is calling, where its habits would otherwise lose data in silence. None is imported here."""
+
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+
+
+def called_by_hugging_face_trainer() -> bool:
+    return any(frame.f_globals.get("__name__") == "transformers.trainer" for frame in _callers())
+
+
+class LightningFetcher:
+    """Lightning draws a batch ahead from a loader that has no length, and no hook tells the loader so."""
+
+    def __init__(self, fetcher: object) -> None:
+        self._fetcher = weakref.ref(fetcher)
+
+    @classmethod
+    def that_is_calling(cls) -> "LightningFetcher | None":
+        for frame in _callers():
+            if frame.f_globals.get("__name__") in (
+                "lightning.pytorch.loops.fetchers",
+                "pytorch_lightning.loops.fetchers",
+            ):
+                return cls(frame.f_locals["self"])
+        return None
+
+    @property
+    def holds_a_batch(self) -> bool:
+        """One that has not been trained on."""
+        return bool(getattr(self._fetcher(), "batches", None))
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,88 @@
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import lmshard.torch
+from tests.support import counting
+from tests.trainers.recipes import recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error::lmshard.LmshardWarning")
+
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.seen = []
+
+    def training_step(self, batch):
+        self.seen.append(batch["input_ids"].tolist())
+        return self.weight.sum()
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit(data, checkpoint=None, saving=(), **limits):
+    model = Model()
+    callbacks = [ModelCheckpoint("saved", save_top_k=-1, **when) for when in saving]
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = L.Trainer(accelerator="cpu", callbacks=callbacks, enable_checkpointing=bool(saving), **quiet, **limits)
+    trainer.fit(model, data, ckpt_path=checkpoint)
+    return model.seen
+
+
+def batches(loader, count=None):
+    return [next(loader)["input_ids"].tolist() for _ in range(count or len(loader))]
+
+
+EVERYWHERE = [{"filename": "in-{step}", "every_n_train_steps": 1}, {"filename": "end-{step}", "every_n_epochs": 1}]
+
+
+def steps_before(checkpoint):
+    return int(checkpoint.stem.partition("=")[2])
+
+
+def test_the_recipe_resumes_from_any_checkpoint():
+    shards, limits = recipe("Lightning")["Shards"], {"max_epochs": 3, "limit_train_batches": 3}
+    expected = batches(lmshard.Loader("out", 128, 8), 9)
+    assert fit(shards(), saving=EVERYWHERE, **limits) == expected
+    for checkpoint in Path("saved").iterdir():
+        assert fit(shards(), checkpoint, **limits) == expected[steps_before(checkpoint) :], checkpoint
+    with pytest.raises(lmshard.LmshardWarning, match="loads no loader's state"):
+        fit(lmshard.torch.Loader("out", 128, 8), "saved/end-step=3.ckpt", **limits)
+
+
+@pytest.mark.parametrize(
+    ("options", "limits"),
+    [
+        ({"epochs": 1}, {"max_epochs": 3}),
+        ({}, {"max_steps": 12}),
+        ({}, {"max_steps": 6, "accumulate_grad_batches": 2}),
+        ({"max_samples": 24}, {"max_epochs": 1}),
+    ],
+)
+def test_a_bare_loader_resumes_from_any_checkpoint(tmp_path, options, limits):
+    def loader():
+        return lmshard.torch.Loader(data, 10, 2, **options)
+
+    data = counting(tmp_path / "data", 81)
+    unbroken = fit(loader(), saving=EVERYWHERE, **limits)
+    assert unbroken == batches(lmshard.Loader(data, 10, 2), 12)
+    checkpoints = sorted(Path("saved").iterdir())
+    assert len(checkpoints) >= 6
+    for checkpoint in checkpoints:
+        done = steps_before(checkpoint) * limits.get("accumulate_grad_batches", 1)
+        assert fit(loader(), checkpoint, **limits) == unbroken[done:], checkpoint
+
+
+def test_a_run_that_reached_max_steps_can_be_extended():
+    first = fit(lmshard.torch.Loader("out", 128, 8), saving=[{"filename": "last"}], max_steps=3)
+    second = fit(lmshard.torch.Loader("out", 128, 8), "saved/last.ckpt", max_steps=7)
+    assert first + second == batches(lmshard.Loader("out", 128, 8), 7)
