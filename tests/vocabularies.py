@@ -1,6 +1,9 @@
 """Tokenizers and chat templates for the tests. The large ones come from their makers' packages."""
 
+import base64
 import importlib.util
+import json
+import random
 import sysconfig
 from pathlib import Path
 
@@ -71,3 +74,40 @@ def llama3(path):
     add_bos(tokenizer, "<|begin_of_text|>")
     tokenizer.save(str(path))
     return path
+
+
+def rank_file(path, ranks, **settings):
+    """With `settings`, also the JSON file that goes beside it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items()))
+    if settings:
+        path.with_name(f"{path.name}.json").write_text(json.dumps(settings))
+    return path
+
+
+def read_ranks(path):
+    return {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, path.read_bytes().splitlines())}
+
+
+def train_sentencepiece(path, **options):
+    """A small model; unless the options say otherwise, BPE with no normalization."""
+    import sentencepiece
+
+    lines = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text(encoding="utf-8")[:30_000].splitlines()
+    defaults = {"model_type": "bpe", "normalization_rule_name": "identity", "vocab_size": 600, "minloglevel": 2}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines), model_writer=file, num_threads=1, **defaults | options
+        )
+    return path
+
+
+def awkward_texts(count, more=(), seed=0):
+    """Short texts of the characters that patterns, merges and normalizers tend to get wrong."""
+    pieces = [
+        *(" ", "  ", " " * 15, "\n", "\r\n", "\t", "'s", "'LL", "1", "2345", "word", "Word", "self", ".", "==", "/"),
+        *("▁", "é", "e\u0301", "日本", "、", "ſ", "ß", "\u180e", "\u00a0", "😀", "\0", "<s>", "<unk>", "<0x41>", *more),
+    ]
+    rng = random.Random(seed)
+    return ["".join(rng.choices(pieces, k=rng.randint(1, 12))) for _ in range(count)]

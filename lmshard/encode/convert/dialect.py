@@ -10,9 +10,17 @@ from typing import NamedTuple, NoReturn
 from lmshard.encode.convert.converted import Refusal
 
 _PROPERTY = r"L[ultmo]?|M[nce]?|N[dlo]?|P[cdseifo]?|S[mcko]?|Z[slp]?|C[cf]|Han"
-_SHARED_ESCAPE = re.compile(rf"\\(?:[pP]\{{(?:{_PROPERTY})\}}|[sSrntf]|[ !-/:;=?@\[-`{{-~])")
+_SHARED_ESCAPE = re.compile(rf"\\(?:[pP]\{{(?:{_PROPERTY})\}}|[rntf]|[ !-/:;=?@\[-`{{-~])")
 _CODE_POINT = re.compile(r"\\(?:[xu]\{([0-9a-fA-F]{1,6})\}|x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4}))")
-_RESPELLED = {r"\d": r"\p{Nd}", r"\D": r"\P{Nd}", r"\v": r"\x{b}", r"\pL": r"\p{L}", r"\pN": r"\p{N}"}
+_RESPELLED = {
+    r"\s": r"\p{White_Space}",  # to PCRE2, which fastokens runs, \s would include U+180E
+    r"\S": r"\P{White_Space}",
+    r"\d": r"\p{Nd}",
+    r"\D": r"\P{Nd}",
+    r"\v": r"\x{b}",
+    r"\pL": r"\p{L}",
+    r"\pN": r"\p{N}",
+}
 _ANCHORS = {"^": r"\A", "$": r"\z", r"\A": r"\A", r"\z": r"\z"}
 _LOOKAHEADS = ("(?=", "(?!")
 _GROUP = re.compile(r"\((?:\?(?:i:|[:>=!])|(?!\?))")

@@ -65,10 +65,13 @@ def _class_keeps_ids(path: Path) -> bool:
 def _choose(auto: Description, exact: Description, path: Path, form: Form) -> Description:
     auto_tokenizer, exact_tokenizer = _loaded(auto), _loaded(exact)
     texts = _telling_texts(exact_tokenizer)
+    if form is Form.SENTENCEPIECE:  # any piece may be a user-defined symbol, next to which conversions go wrong
+        texts += [piece + exact.special_tokens["unk_token"] for piece in exact_tokenizer.get_vocab()]
     encodes_alike = _ids(auto_tokenizer, texts) == _ids(exact_tokenizer, texts)
     if encodes_alike and _has_right_special_tokens(auto, exact):
         return auto
-    difference = f"AutoTokenizer gives other ids for {path.parent} than {form.value} does for its {path.name}"
+    what = "special tokens" if encodes_alike else "ids"
+    difference = f"AutoTokenizer gives other {what} for {path.parent} than {form.value} does for its {path.name}"
     if form is Form.SENTENCEPIECE and _is_meant_to_differ(auto, auto_tokenizer, exact_tokenizer):
         warning = f"{difference}. lmshard follows AutoTokenizer; to follow the file, pass --tokenizer {path}"
         return structs.replace(auto, warning=warning)
@@ -87,8 +90,10 @@ def _is_meant_to_differ(auto: Description, auto_tokenizer: Any, exact_tokenizer:
     auto_vocab = auto_tokenizer.get_vocab()
     if any(auto_vocab.get(token, number) != number for token, number in exact_tokenizer.get_vocab().items()):
         return True
-    after_token = [auto.special_tokens.get("eos_token", "") + "word"]
-    return bool(auto.chat_templates) and _ids(auto_tokenizer, after_token) != _ids(exact_tokenizer, after_token)
+    if not auto.chat_templates:
+        return False
+    turn = [auto.special_tokens.get("eos_token", "") + "word"]
+    return _ids(auto_tokenizer, turn, parse_special=True) != _ids(exact_tokenizer, turn, parse_special=True)
 
 
 def _loaded(description: Description) -> Any:
@@ -97,8 +102,9 @@ def _loaded(description: Description) -> Any:
     return Tokenizer.from_str(description.text)
 
 
-def _ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def _ids(tokenizer: Any, texts: list[str], parse_special: bool = False) -> list[list[int]]:
     """One at a time: a batch would start threads, and the driver forks."""
+    tokenizer.encode_special_tokens = not parse_special
     return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
 
 
