@@ -30,6 +30,7 @@ def claim(
     out: Location, request: Request, overwrite: bool, successor: bool, observer: Observer
 ) -> Iterator[Workspace | Manifest]:
     """The place to work in, or the manifest if the work is done. A `successor` carries on a detached run."""
+    out.require_writable()
     if out.is_file():
         raise LmshardError(f"{out} is a file. Give -o a folder.")
     out.make_folder()

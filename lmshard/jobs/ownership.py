@@ -67,7 +67,8 @@ class OwnedFiles:
             return
         folder = f"{self._out.resolved()}/"
         for name in inputs:
-            if not is_url(name) and str(locate(name).resolved()).removeprefix(folder) in self._names:
+            address = name if is_url(name) else str(locate(name).resolved())
+            if address.removeprefix(folder) in self._names:
                 raise LmshardError(
                     f"The input {name} would be replaced by this run. Copy it out, or choose another -o."
                 )

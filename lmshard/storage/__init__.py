@@ -31,6 +31,11 @@ def locate(path: PathLike) -> Location:
             f"string that begins with {mangled[1]}://, or write ./ before a folder of that name."
         )
     if url is None:
+        if "://" in text and not text.startswith(("/", "./")):
+            raise LmshardError(
+                "This name holds :// but does not begin with a scheme, so it is neither a URL nor taken for a folder. "
+                "Remove what stands before s3://, gs:// or az://, such as a space."
+            )
         return LocalLocation(os.path.abspath(os.path.expanduser(text)))
     scheme = url[1].lower()
     if scheme not in SCHEMES:

@@ -111,7 +111,7 @@ class Bucket:
 
 
 class Proxy:
-    """`fault(method, path)` may answer "reset", "stall", "cut", "lose" (the answer) or a status, for each request."""
+    """`fault(method, path)` may answer "reset", "stall", "cut", "lose" (the answer), "shorten" (it) or a status."""
 
     def __init__(self, upstream, delay=0.0):
         self.upstream, self.delay = upstream, delay
@@ -180,10 +180,21 @@ class Proxy:
                 if faults[0] in ("cut", "lose"):
                     writer.write(data[: len(data) - 1 if faults[0] == "cut" else 0])
                     break
+                if faults[0] == "shorten":
+                    writer.write(await _shortened(data, answers))
+                    break
                 self.bytes_served += len(data)
                 writer.write(data)
                 await writer.drain()
         writer.close()
+
+
+async def _shortened(data, answers):
+    """An answer that is well formed, but has fewer bytes than its range."""
+    head, _, body = data.partition(b"\r\n\r\n")
+    length = int(re.search(rb"Content-Length: (\d+)", head)[1])
+    body += await answers.readexactly(length - len(body))
+    return head.replace(b"Content-Length: %d" % length, b"Content-Length: %d" % (length - 2)) + b"\r\n\r\n" + body[:-2]
 
 
 def _reset(writer):

@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +20,8 @@ from lmshard.read.remote import files as remote_files
 from lmshard.storage.remote.line import current_line
 from tests.cluster.servers import KEY, SECRET
 from tests.compat.test_released import RELEASES
-from tests.support import counting, pack, run, run_json, write, write_bare, write_jsonl
+from tests.read.test_megatron import build, with_empty_ones
+from tests.support import counting, files, ids, pack, run, run_json, write, write_bare, write_jsonl
 
 FIELDS = ("input_ids", "targets", "attention_mask", "position_ids", "segment_ids", "sample_ids")
 
@@ -264,3 +266,50 @@ def test_torch_and_its_workers(bucket, text, dataset, start):
     assert (there[0]["targets"] == here[0]["targets"]).all()
     workers = torch.utils.data.DataLoader(there, 16, num_workers=2, multiprocessing_context=start)
     assert steps(workers) == steps(torch.utils.data.DataLoader(here, 16))
+
+
+def test_an_answer_that_is_shorter_than_its_range_is_asked_for_again(bucket, text, dataset):
+    turns = itertools.cycle(["shorten", None, None])
+    bucket.proxy.fault = lambda method, path: next(turns) if method == "GET" and ".npy" in path else None
+    assert_same(dataset, text, seq_len=300, batch_size=5, isolate_documents=True)
+
+
+def test_a_bucket_that_is_rolled_back_to_an_older_dataset(bucket, tokenize, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote_files, "_MOST_LISTED", 0)
+    bucket.client.put_bucket_versioning(Bucket=bucket.name, VersioningConfiguration={"Status": "Enabled"})
+    for token in (1, 2):
+        source = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [token] * 50}] * 8)
+        url = bucket.upload(tokenize(source, "--kind", "tokens", "--shard-tokens", 100, "--val-tokens", 0), "data")
+        time.sleep(1.1)
+    loader = lmshard.Loader(url, 10, 4)
+    for version in bucket.client.list_object_versions(Bucket=bucket.name)["Versions"]:
+        if version["IsLatest"]:
+            bucket.client.delete_object(Bucket=bucket.name, Key=version["Key"], VersionId=version["VersionId"])
+    with pytest.raises(lmshard.LmshardError, match="has changed"):
+        next(loader)
+
+
+def test_a_command_does_not_wait_for_a_right_to_list_its_source(bucket, text, tmp_path, monkeypatch):
+    bucket.allow_anyone("s3:GetObject")
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    monkeypatch.setenv("LMSHARD_STORE_PATIENCE", "10")
+    assert "failing" not in run("pack", text, "-o", tmp_path / "packed", "--seq-len", 64).stderr
+
+
+@pytest.mark.parametrize(("name", "value"), [("AWS_ENDPOINT_URL", "127.0.0.1:9"), ("AWS_SESSION_TOKEN", "token\n")])
+def test_a_malformed_setting_is_named(text, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert name in run("inspect", text, code=1).stderr
+
+
+def test_megatron_and_llmc_files(bucket, dataset, tmp_path):
+    prefix = build(tmp_path / "pair", with_empty_ones(ids(dataset), 0), np.int32)
+    for suffix in (".bin", ".idx"):
+        bucket.write(f"pair{suffix}", Path(prefix + suffix).read_bytes())
+    assert_same(prefix, f"{bucket.url}/pair", 99, seq_len=300, batch_size=5, isolate_documents=True, fields=FIELDS)
+    assert run_json("inspect", f"{bucket.url}/pair.idx")["lengths"] == run_json("inspect", prefix)["lengths"]
+    run("pack", f"{bucket.url}/pair", "-o", tmp_path / "there", "--seq-len", 200)
+    assert files(tmp_path / "there") == files(pack(lmshard.open(prefix), tmp_path / "here", "--seq-len", 200))
+    for out in (tmp_path / "llmc", f"{bucket.url}/llmc"):
+        run("export", dataset.path, "-o", out, "--format", "llmc")
+    assert_same(tmp_path / "llmc", f"{bucket.url}/llmc", seq_len=300, batch_size=5)

@@ -284,3 +284,24 @@ def test_ctrl_c_in_an_outage_does_not_wait_for_the_store(bucket, tokenize, flags
     bucket.proxy.fault = lambda method, path: 503
     threading.Timer(3, process.send_signal, [signal.SIGINT]).start()
     assert "Interrupted" in finish(process, code=130, timeout=60)[1]
+
+
+def test_overwrite_keeps_its_own_input(bucket, tokenize, dataset):
+    url = bucket.upload(dataset, "out")
+    before = bucket.everything("out")
+    error = tokenize.error(f"{url}/tokenizer/tokenizer.json", "--format", "text", "--overwrite", out=url)
+    assert ("would be replaced" in error, bucket.everything("out")) == (True, before)
+
+
+def test_a_writer_that_may_not_list_is_told_at_once(bucket, tokenize, corpus, monkeypatch):
+    bucket.allow_anyone("s3:GetObject", "s3:PutObject", "s3:DeleteObject")
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    monkeypatch.setenv("LMSHARD_STORE_PATIENCE", "10")
+    error = tokenize.error(corpus, out=f"{bucket.url}/out")
+    assert ("denied" in error, "failing" in error, bucket.names()) == (True, False, [])
+
+
+def test_an_export_with_folders_is_replaced(bucket, dataset):
+    for form in ("nanotron", "nanotron", "megatron"):
+        run("export", dataset.path, "-o", f"{bucket.url}/out", "--format", form, "--overwrite")
+        assert ("out/val/val_000000.ds" in bucket.names()) == (form == "nanotron")

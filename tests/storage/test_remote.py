@@ -158,3 +158,9 @@ def test_the_extra_is_named_if_it_is_missing(monkeypatch):
     for scheme in ("s3", "gs", "az", "https"):
         with pytest.raises(lmshard.LmshardError, match="`cloud` extra"):
             lmshard.open(f"{scheme}://127.0.0.1/a")
+
+
+@pytest.mark.parametrize("name", [" s3://bucket/out", "simplecache::s3://bucket/out", "s3_://bucket/out"])
+def test_what_is_nearly_a_url_is_never_a_folder(name):
+    with pytest.raises(lmshard.LmshardError, match="neither a URL"):
+        locate(name)

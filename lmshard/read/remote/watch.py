@@ -44,9 +44,10 @@ class RemoteWatch(Watch):
         return data
 
     def _dates_from_before(self, info: FileInfo, arrived: float) -> bool:
-        """For a file that was not listed on opening. One that was uploaded after the manifest needs our own clock."""
-        if info.modified < self._made:
-            return True
+        """For a file that was not listed on opening. One that was uploaded after the manifest needs our own clock.
+
+        Age alone proves nothing: a bucket that is rolled back, or a link that is moved, brings older files.
+        """
         if info.modified > self._made and info.modified + _CLOCK_STEP_SECONDS > self._opened:
             return False
         if arrived > self._was_in_place:  # one look covers all that had come before it

@@ -215,6 +215,10 @@ class RemoteLocation(Location):
 
     def locked(self, patience: float = 0) -> AbstractContextManager[None]:
         self.require_writable()
+        try:
+            self._listing()
+        except Denied as error:
+            raise Denied(f"{error} This command must list and write there.") from None
         return claimed(self.address, patience)
 
     def is_locked(self) -> bool:

@@ -68,12 +68,14 @@ class Contact:
     def __init__(self, root: str) -> None:
         self._root = root
         self._has_answered = False
+        self._has_listed = False
         self._is_given_up = False  # so that cleaning up does not wait all over again
         self._reported_outage: float | None = None  # when it began
         self._next_report = 0.0
 
-    def answered(self, was_troubled: bool) -> None:
+    def answered(self, was_troubled: bool, is_listing: bool) -> None:
         self._has_answered = True
+        self._has_listed |= is_listing
         self._is_given_up = False
         began = self._reported_outage
         if was_troubled and began is not None:
@@ -83,11 +85,12 @@ class Contact:
     def give_up(self) -> None:
         self._is_given_up = True
 
-    def bear(self, failure: Failure, address: str, since: float) -> None:
+    def bear(self, failure: Failure, address: str, since: float, is_listing: bool) -> None:
         """Call now and then while a request keeps failing. Raises when it is time to give up."""
         now = time.monotonic()
         is_under_way = _is_under_way.get()
-        if failure.kind == "denied" and not (is_under_way and self._has_answered):
+        was_allowed = self._has_listed if is_listing else self._has_answered  # to list is a right of its own
+        if failure.kind == "denied" and not (is_under_way and was_allowed):
             raise _denied(address, failure)
         patience = outage_seconds() if is_under_way else min(outage_seconds(), _AT_THE_START_SECONDS)
         if self._is_given_up:

@@ -33,7 +33,7 @@ class Reply:
             slot = self._slot if self._slot and self._slot.answer else self._filled_slot()
             assert slot.answer
             self._raise_failure(slot.answer)
-            contact_with(self._request.root).answered(was_troubled=False)
+            contact_with(self._request.root).answered(was_troubled=False, is_listing=self._is_listing)
             return slot
         except BaseException as error:
             self.forget()
@@ -75,7 +75,7 @@ class Reply:
         while line.is_open:
             line.receive(_TICK_SECONDS, lambda: slot.answer is not None)
             if slot.answer:
-                contact.answered(was_troubled)
+                contact.answered(was_troubled, self._is_listing)
                 return
             trouble = slot.trouble
             when, latest = line.troubles.get(root, (0, None))
@@ -84,7 +84,11 @@ class Reply:
             if trouble:
                 was_troubled = True
                 line.pass_on_settings()
-                contact.bear(trouble, self._address, began)
+                contact.bear(trouble, self._address, began, self._is_listing)
+
+    @property
+    def _is_listing(self) -> bool:
+        return self._request.verb in ("folder", "tree")
 
     @property
     def _address(self) -> str:

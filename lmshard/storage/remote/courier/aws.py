@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from datetime import datetime, timedelta, timezone
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,15 @@ def _is_true(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true", "yes", "on")
 
 
+def _require_well_formed(endpoint: str | None) -> None:
+    """obstore panics on these."""
+    if endpoint and not re.fullmatch(r"https?://\S+", endpoint, re.IGNORECASE):
+        raise Failed(Failure("refused", "the endpoint is no URL. Write AWS_ENDPOINT_URL as https://HOST:PORT"))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"):
+        if not os.environ.get(name, "").isprintable():
+            raise Failed(Failure("refused", f"{name} holds a line break or another control character. Remove that"))
+
+
 class Aws:
     def __init__(self) -> None:
         self._endpoint = _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
@@ -43,6 +53,7 @@ class Aws:
                 raise Failed(Failure("refused", "AWS_PROFILE needs botocore. Install lmshard's `s3` extra"))
             if _is_true("AWS_EC2_METADATA_DISABLED") and not _variable(*_ROLE_VARIABLES):
                 settings["skip_signature"] = True
+        _require_well_formed(self._endpoint)
         if self._endpoint:
             settings["endpoint"] = self._endpoint
         if self._region:

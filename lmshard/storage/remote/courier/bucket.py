@@ -72,7 +72,10 @@ class Bucket:
                 raise Failed(Failure("passing", "it changed between two requests")) from None
             return Body(memoryview(b""), info)
         info = info_of(result.meta)
-        return Body(memoryview(result.bytes()), info)
+        data = memoryview(result.bytes())
+        if len(data) != min(info.size, stop or info.size) - start:
+            raise Failed(Failure("passing", "its answer was cut short"))
+        return Body(data, info)
 
     def folder(self, attempt: int, key: str) -> Listing:
         found = obstore.list_with_delimiter(self._client(attempt, _SLOW_STALL_SECONDS if attempt else 8), key or None)

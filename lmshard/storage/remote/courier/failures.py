@@ -51,10 +51,14 @@ def failure_of(error: BaseException, root: str) -> Failure:
         return Failure("missing", "not found")
     if isinstance(error, PermissionDeniedError | UnauthenticatedError):
         return Failure("denied", "no credentials could be had")
+    if "DeleteObjects" in text and "AccessDenied" in text:
+        return Failure("refused", "the right to delete is denied, and a writer needs it. Check the credentials")
     if "redirect without LOCATION" in text:
         return Failure("refused", _WRONG_REGION)
     if "NotPartial" in text or "non-partial response" in text:
         return Failure("refused", "the server ignores Range. Serve the dataset from one that honours it")
+    if "UnexpectedRange" in text:
+        return Failure("passing", "it answered with another range")
     if "InvalidCertificate" in text:
         return Failure("refused", "the server's certificate is not trusted. Name its authority in SSL_CERT_FILE")
     if isinstance(error, GenericError) and ("HttpError" in text or "HTTP error" in text):
