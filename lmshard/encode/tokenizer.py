@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from lmshard.encode.convert.converted import Refusal
+from lmshard.encode.convert.converted import Inexact
 from lmshard.encode.convert.file import ADDED_TOKENS_FILE, describe_converted, refused
 from lmshard.encode.convert.folder import describe_folder
 from lmshard.encode.convert.forms import files_to_convert, form_of
@@ -56,7 +56,7 @@ def _from_file(path: Path) -> Description:
     if form := form_of(path):
         try:
             return describe_converted(path, form)
-        except Refusal as refusal:
+        except Inexact as refusal:
             raise refused(path, refusal) from None
     try:  # a tokenizer.json alone decides the ids; the files beside it say which token is the EOS, and how to chat
         return describe(path.read_text(encoding="utf-8-sig"), config_beside(path))

@@ -132,7 +132,11 @@ class TokenizeOptions(ShardingOptions):
     inputs: tuple[str, ...] = option(
         Texts("INPUT..."), help="Files, folders, globs, URLs or hub names.", positional=True
     )
-    tokenizer: str = option(Text(), "openai-community/gpt2", "A hub name, a folder or a tokenizer.json.")
+    tokenizer: str = option(
+        Text(),
+        "openai-community/gpt2",
+        "A hub name, a folder, a tokenizer.json, a tiktoken rank file, a tekken.json or a SentencePiece model.",
+    )
     trust_remote_code: bool = option(Switch(), False, "Let the tokenizer's repository run its own code.")
     engine: EngineName = option(OneOf(EngineName), "auto", "Both give the same bytes.")
     kind: InputKind | None = option(OneOf(InputKind), None, "What a record is.", otherwise="from its fields")

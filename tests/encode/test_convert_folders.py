@@ -129,3 +129,12 @@ def test_llamas_class_is_corrected_unless_a_chat_template_relies_on_it(tokenize,
     found = resolve_tokenizer(str(folder))
     assert found.fingerprint == describe_auto(str(folder), trust_remote_code=False).fingerprint
     assert "lmshard follows AutoTokenizer" in found.warning
+
+
+def test_a_run_says_whose_ids_it_follows(tmp_path, auto_gives, tokenize, corpus):
+    path = rank_file(tmp_path / "model/tokenizer.model", BYTES | {b"11": 256}, pattern=WORDS, special_tokens={})
+    exact = resolve_tokenizer(str(path))
+    auto_gives(edited(exact, lambda source: source["pre_tokenizer"]["pretokenizers"][0].update(pattern={"Regex": "."})))
+    tokenize.tokenizer = path.parent
+    tokenize(corpus, "--no-eos")
+    assert "lmshard follows tiktoken" in tokenize.result.stderr

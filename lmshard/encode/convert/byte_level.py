@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from lmshard.encode import patterns
-from lmshard.encode.convert.converted import AddedToken, Converted, Refusal, Step, split_step
+from lmshard.encode.convert.converted import AddedToken, Converted, Inexact, Step, split_step
 from lmshard.encode.convert.dialect import translated
 from lmshard.encode.convert.merges import merges_of
 
@@ -53,12 +53,12 @@ def _spelled(ranks: Iterable[tuple[bytes, int]]) -> dict[int, str]:
     tokens: dict[int, str] = {}
     for token, rank in ranks:
         if rank in tokens:
-            raise Refusal(f"two tokens have the rank {rank}. Give each its own")
+            raise Inexact(f"two tokens have the rank {rank}. Give each its own")
         tokens[rank] = token.decode("latin-1").translate(_RESPELLED)
     spellings = set(tokens.values())
     for byte in range(256):
         if chr(byte).translate(_RESPELLED) not in spellings:
-            raise Refusal(f"it has no token for the byte {byte:#04x}. Check that the file is whole")
+            raise Inexact(f"it has no token for the byte {byte:#04x}. Check that the file is whole")
     return tokens
 
 
@@ -66,9 +66,9 @@ def _special_tokens(settings: RankSettings, tokens: dict[int, str]) -> dict[int,
     added: dict[int, AddedToken] = {}
     for content, number in settings.special_tokens.items():
         if not content or number < 0:
-            raise Refusal(f"the special token {content!r}, of id {number}, is empty or has a negative id. Correct it")
+            raise Inexact(f"the special token {content!r}, of id {number}, is empty or has a negative id. Correct it")
         if number in tokens or number in added:
-            raise Refusal(f"the special token {content!r} has the id {number}, as another token does. Give it its own")
+            raise Inexact(f"the special token {content!r} has the id {number}, as another token does. Give it its own")
         added[number] = AddedToken(content)
     return added
 
@@ -79,7 +79,7 @@ def _roles(settings: RankSettings) -> dict[str, str]:
         if token is None:
             continue
         if token not in settings.special_tokens:
-            raise Refusal(f"its {role} {token!r} is not among its special tokens. Add it there")
+            raise Inexact(f"its {role} {token!r} is not among its special tokens. Add it there")
         roles[role] = token
     return roles
 
@@ -95,7 +95,7 @@ def _pre_tokenizers(pattern: str) -> list[Step]:
     try:
         Regex(regex)
     except Exception as error:  # tokenizers raises plain Exception
-        raise Refusal(f"its pattern does not compile ({error}). Correct it") from None
+        raise Inexact(f"its pattern does not compile ({error}). Correct it") from None
     return [split_step(regex, keep_unmatched=False), _byte_level_step()]  # tiktoken drops what no match covers
 
 
@@ -106,7 +106,7 @@ def _refuse_special_words(settings: RankSettings) -> None:
     split = pre_tokenizers.Split(Regex(translated(settings.pattern)), "removed", invert=True)
     for content in settings.special_tokens:
         if [word for word, _ in split.pre_tokenize_str(content)] == [content]:
-            raise Refusal(
+            raise Inexact(
                 f"its pattern takes the special token {content!r} as one word, so text could not be told from it. "
                 "Give that token a name that the pattern splits"
             )

@@ -10,7 +10,7 @@ Step = dict[str, Any]  # a normalizer, pre-tokenizer or decoder, as tokenizer.js
 _MOST_UNUSED_IDS = 1 << 20
 
 
-class Refusal(Exception):
+class Inexact(Exception):
     """The maker's ids cannot be promised. The message names the cause and the remedy, but not the file."""
 
 
@@ -56,12 +56,12 @@ class Converted:
         spellings = self.tokens | {number: token.content for number, token in self.added.items()}
         size = max(spellings) + 1
         if size - len(spellings) > _MOST_UNUSED_IDS:
-            raise Refusal(f"it has {len(spellings):,} tokens, but an id of {size - 1:,}. Correct that id")
+            raise Inexact(f"it has {len(spellings):,} tokens, but an id of {size - 1:,}. Correct that id")
         vocab: dict[str, int] = {}
         for number in range(size):
             spelling = spellings.get(number, f"<unused {number}>")  # no word that the model sees holds a space
             if spelling in vocab:
-                raise Refusal(f"the ids {vocab[spelling]} and {number} are both {spelling!r}. Rename or remove one")
+                raise Inexact(f"the ids {vocab[spelling]} and {number} are both {spelling!r}. Rename or remove one")
             vocab[spelling] = number
         return vocab
 

@@ -7,7 +7,7 @@ ends any line. So only constructs whose meaning is known in both are let through
 import re
 from typing import NamedTuple, NoReturn
 
-from lmshard.encode.convert.converted import Refusal
+from lmshard.encode.convert.converted import Inexact
 
 _PROPERTY = r"L[ultmo]?|M[nce]?|N[dlo]?|P[cdseifo]?|S[mcko]?|Z[slp]?|C[cf]|Han"
 _SHARED_ESCAPE = re.compile(rf"\\(?:[pP]\{{(?:{_PROPERTY})\}}|[rntf]|[ !-/:;=?@\[-`{{-~])")
@@ -31,16 +31,16 @@ _CONTRACTIONS = re.compile(
 )
 
 
-class _Part(NamedTuple):
+class _Fragment(NamedTuple):
     text: str
     may_be_empty: bool
 
 
 def translated(pattern: str) -> str:
-    return _Parser(pattern).whole()
+    return _PatternParser(pattern).whole()
 
 
-class _Parser:
+class _PatternParser:
     def __init__(self, pattern: str) -> None:
         self._rest = pattern
 
@@ -49,22 +49,22 @@ class _Parser:
         if self._rest:
             self._refuse()
         if part.may_be_empty:
-            raise Refusal("its pattern can match an empty string. Make every alternative take at least one character")
+            raise Inexact("its pattern can match an empty string. Make every alternative take at least one character")
         return part.text
 
-    def _alternatives(self) -> _Part:
+    def _alternatives(self) -> _Fragment:
         parts = [self._sequence()]
         while self._take("|"):
             parts.append(self._sequence())
-        return _Part("|".join(part.text for part in parts), any(part.may_be_empty for part in parts))
+        return _Fragment("|".join(part.text for part in parts), any(part.may_be_empty for part in parts))
 
-    def _sequence(self) -> _Part:
+    def _sequence(self) -> _Fragment:
         parts = []
         while self._rest and self._rest[0] not in "|)":
             parts.append(self._repeated(self._atom()))
-        return _Part("".join(part.text for part in parts), all(part.may_be_empty for part in parts))
+        return _Fragment("".join(part.text for part in parts), all(part.may_be_empty for part in parts))
 
-    def _repeated(self, atom: _Part) -> _Part:
+    def _repeated(self, atom: _Fragment) -> _Fragment:
         if atom.may_be_empty and _QUANTIFIER.match(self._rest):  # engines end a loop of empty matches differently
             self._refuse()
         quantifier = self._match(_QUANTIFIER)
@@ -72,35 +72,35 @@ class _Parser:
             return atom
         count, least, manner = quantifier.group("count", "least", "manner")
         if least is None:
-            return _Part(atom.text + count + manner, count != "+")
+            return _Fragment(atom.text + count + manner, count != "+")
         if manner == "+":
             text = f"(?>{atom.text}{count})"
         elif quantifier["range"]:
             text = atom.text + count + manner
         else:
             text = atom.text + count
-        return _Part(text, int(least) == 0)
+        return _Fragment(text, int(least) == 0)
 
-    def _atom(self) -> _Part:
+    def _atom(self) -> _Fragment:
         if anchor := self._take(*_ANCHORS):
-            return _Part(_ANCHORS[anchor], True)
+            return _Fragment(_ANCHORS[anchor], True)
         if opening := self._match(_GROUP):
             return self._group(opening[0])
         if self._take("["):
-            return _Part(self._class(), False)
+            return _Fragment(self._class(), False)
         if self._take("."):
-            return _Part(r"[^\n]", False)
+            return _Fragment(r"[^\n]", False)
         if self._rest[0] in "(?*+{":
             self._refuse()
-        return _Part(self._character(), False)
+        return _Fragment(self._character(), False)
 
-    def _group(self, opening: str) -> _Part:
+    def _group(self, opening: str) -> _Fragment:
         if opening == "(?i:" and not _CONTRACTIONS.match(self._rest):
             self._refuse()
         inner = self._alternatives()
         if not self._take(")"):
             self._refuse()
-        return _Part(f"{opening}{inner.text})", inner.may_be_empty or opening in _LOOKAHEADS)
+        return _Fragment(f"{opening}{inner.text})", inner.may_be_empty or opening in _LOOKAHEADS)
 
     def _class(self) -> str:
         """From after the opening bracket."""
@@ -144,8 +144,8 @@ class _Parser:
 
     def _refuse(self) -> NoReturn:
         if not self._rest:
-            raise Refusal("its pattern ends inside a group or a class. Close it")
-        raise Refusal(
+            raise Inexact("its pattern ends inside a group or a class. Close it")
+        raise Inexact(
             f"lmshard cannot be sure to read its pattern as tiktoken does, at `{self._rest[:20]}`. Rewrite that part "
             "with the constructs in docs/tokenizers.md"
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from lmshard.encode.convert.converted import AddedToken, Converted, Refusal
+from lmshard.encode.convert.converted import AddedToken, Converted, Inexact
 from lmshard.encode.convert.forms import Form
 from lmshard.encode.convert.rank_file import convert_rank_file
 from lmshard.encode.convert.sentencepiece import convert_sentencepiece
@@ -23,9 +23,9 @@ _CONVERTERS = {
 
 
 def describe_converted(path: Path, form: Form) -> Description:
-    """Raises Refusal."""
+    """Raises Inexact."""
     if form is Form.PICKLE:
-        raise Refusal(
+        raise Inexact(
             "it is a pickle, which can run any code as it loads. Save the tokenizer as a rank file; "
             "docs/tokenizers.md has the lines for nanochat's"
         )
@@ -34,7 +34,7 @@ def describe_converted(path: Path, form: Form) -> Description:
         config = config_beside(path)
         added = _added_tokens(path, config)
     except (ValueError, TypeError, msgspec.DecodeError) as error:
-        raise Refusal(f"a config file beside it is not valid ({brief(error)}). Correct or remove that") from None
+        raise Inexact(f"a config file beside it is not valid ({brief(error)}). Correct or remove that") from None
     converted = _with_added(converted, added)
     roles = converted.roles | _named_roles(config, converted)
     adds_bos = config.get("add_bos_token")
@@ -42,7 +42,7 @@ def describe_converted(path: Path, form: Form) -> Description:
     return describe(converted.to_json(), config | roles)
 
 
-def refused(path: Path, refusal: Refusal) -> LmshardError:
+def refused(path: Path, refusal: Inexact) -> LmshardError:
     return LmshardError(f"Cannot use the tokenizer {path}: {refusal}.")
 
 
@@ -62,7 +62,7 @@ def _with_added(converted: Converted, tokens: dict[int, AddedToken]) -> Converte
     for number, token in tokens.items():
         ordinary = converted.tokens.get(number)
         if ordinary is not None and ordinary != token.content:
-            raise Refusal(
+            raise Inexact(
                 f"the config beside it gives the id {number} to {token.content!r}, which the file gives to "
                 f"{ordinary!r}. To use the file alone, copy it to a folder of its own"
             )

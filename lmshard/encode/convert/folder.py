@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import structs
 
-from lmshard.encode.convert.converted import Refusal
+from lmshard.encode.convert.converted import Inexact
 from lmshard.encode.convert.file import describe_converted, refused
 from lmshard.encode.convert.forms import Form
 from lmshard.encode.description import Description, config_beside
@@ -32,9 +32,9 @@ def describe_folder(files: dict[Path, Form], load_auto: Callable[[], Description
     try:
         if len(files) > 1:
             others = ", ".join(other.name for other in files if other != path)
-            raise Refusal(f"its folder holds other tokenizers too ({others}). Pass the file that you mean")
+            raise Inexact(f"its folder holds other tokenizers too ({others}). Pass the file that you mean")
         exact = describe_converted(path, form)
-    except Refusal as refusal:
+    except Inexact as refusal:
         return _auto_instead(path, refusal, load_auto)
     try:
         auto = load_auto()
@@ -45,7 +45,7 @@ def describe_folder(files: dict[Path, Form], load_auto: Callable[[], Description
     return _choose(auto, exact, path, form)
 
 
-def _auto_instead(path: Path, refusal: Refusal, load_auto: Callable[[], Description]) -> Description:
+def _auto_instead(path: Path, refusal: Inexact, load_auto: Callable[[], Description]) -> Description:
     """With no config to follow, AutoTokenizer could only guess."""
     if not any(path.with_name(name).is_file() for name in _CONFIGS):
         raise refused(path, refusal) from None

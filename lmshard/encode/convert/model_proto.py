@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from lmshard.encode.convert.converted import Refusal
+from lmshard.encode.convert.converted import Inexact
 
 _VARINT, _LENGTH_PREFIXED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
@@ -72,7 +72,7 @@ def read_model_proto(data: bytes) -> ModelProto:
             escape_whitespaces=bool(normalizer.get(5, True)),
         )
     except (ValueError, LookupError, TypeError, AttributeError, struct.error):
-        raise Refusal("it is not a whole SentencePiece model. Download or copy it again") from None
+        raise Inexact("it is not a whole SentencePiece model. Download or copy it again") from None
 
 
 def _piece(data: bytes) -> ModelPiece:

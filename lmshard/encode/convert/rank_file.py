@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from lmshard.encode.convert.byte_level import RankSettings, byte_level
-from lmshard.encode.convert.converted import Converted, Refusal
+from lmshard.encode.convert.converted import Converted, Inexact
 from lmshard.encode.convert.known import KNOWN_RANK_FILES
 
 
@@ -23,7 +23,7 @@ def convert_rank_file(path: Path) -> Converted:
     digest = hashlib.sha256(b"".join(line + b"\n" for line in lines if line))  # whatever ends its lines
     if known := KNOWN_RANK_FILES.get(digest.hexdigest()):
         return byte_level(ranks, known)
-    raise Refusal(
+    raise Inexact(
         "a rank file holds no pattern or special tokens, and this is not one that lmshard knows. "
         + _how_to_write_settings(path, ranks)
     )
@@ -36,14 +36,14 @@ def _token_and_rank(line: bytes, number: int) -> tuple[bytes, int]:
             return b64decode(token), int(rank)
     except ValueError:
         pass
-    raise Refusal(f"line {number} is not a token in base64 and its rank. Check that the file is whole")
+    raise Inexact(f"line {number} is not a token in base64 and its rank. Check that the file is whole")
 
 
 def _read_settings(path: Path, ranks: list[tuple[bytes, int]]) -> RankSettings:
     try:
         return msgspec.json.decode(settings_file(path).read_text(encoding="utf-8-sig"), type=RankSettings)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Refusal(f"its settings are not valid ({error}). {_how_to_write_settings(path, ranks)}") from None
+        raise Inexact(f"its settings are not valid ({error}). {_how_to_write_settings(path, ranks)}") from None
 
 
 def _how_to_write_settings(path: Path, ranks: list[tuple[bytes, int]]) -> str:

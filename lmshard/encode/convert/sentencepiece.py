@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
-from lmshard.encode.convert.converted import AddedToken, Converted, Refusal, Step, split_step
+from lmshard.encode.convert.converted import AddedToken, Converted, Inexact, Step, split_step
 from lmshard.encode.convert.merges import Ranks, merged, merges_of
 from lmshard.encode.convert.model_proto import ModelProto, ModelType, PieceType, read_model_proto
 
@@ -45,7 +45,7 @@ def convert_sentencepiece(path: Path) -> Converted:
 
 
 def _refuse(cause: str) -> NoReturn:
-    raise Refusal(
+    raise Inexact(
         f"{cause}. For sentencepiece's ids, encode with it and pass the ids with --kind tokens. For those of "
         "transformers, which may differ, pass the model's hub name or tokenizer.json"
     )
@@ -66,9 +66,9 @@ def _check_options(model: ModelProto) -> None:
 
 def _check_pieces(model: ModelProto) -> None:
     if len(model.texts_of(PieceType.UNKNOWN)) != 1:
-        raise Refusal("it does not have exactly one unknown piece. Download or copy it again")
+        raise Inexact("it does not have exactly one unknown piece. Download or copy it again")
     if model.byte_fallback and len(model.texts_of(PieceType.BYTE)) != 256:
-        raise Refusal("it has byte_fallback on, but not 256 byte pieces. Download or copy it again")
+        raise Inexact("it has byte_fallback on, but not 256 byte pieces. Download or copy it again")
     for piece in model.pieces:
         if piece.type is PieceType.UNUSED:
             _refuse(f"it marks the piece {piece.text!r} as unused")

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from lmshard.encode.convert.byte_level import RankSettings, byte_level
-from lmshard.encode.convert.converted import Converted, Refusal
+from lmshard.encode.convert.converted import Converted, Inexact
 
 # Files up to v7 may leave their special tokens out, and then have these.
 _EARLY_VERSIONS = ("v1", "v2", "v3", "v7")
@@ -45,12 +45,12 @@ def convert_tekken(path: Path) -> Converted:
     try:
         file = msgspec.json.decode(path.read_bytes(), type=_TekkenFile)
     except msgspec.DecodeError as error:
-        raise Refusal(f"it is not a whole tekken.json ({error}). {_REMEDY}") from None
+        raise Inexact(f"it is not a whole tekken.json ({error}). {_REMEDY}") from None
     offset = file.config.default_num_special_tokens
     count = file.config.default_vocab_size - offset
     used = file.vocab[:count]
     if len(used) != count or any(token.rank != place for place, token in enumerate(used)):
-        raise Refusal(f"its vocabulary does not begin with the ranks 0 to {count - 1}, as its config says. {_REMEDY}")
+        raise Inexact(f"its vocabulary does not begin with the ranks 0 to {count - 1}, as its config says. {_REMEDY}")
     special_tokens = _special_tokens(file)
     bos_token, eos_token = (token if token in special_tokens else None for token in ("<s>", "</s>"))
     settings = RankSettings(file.config.pattern, special_tokens, bos_token, eos_token)
@@ -63,6 +63,6 @@ def _special_tokens(file: _TekkenFile) -> dict[str, int]:
     elif file.config.version in _EARLY_VERSIONS:
         named = {token: number for number, token in enumerate(_EARLY_SPECIAL_TOKENS)}
     else:
-        raise Refusal(f"it lists no special tokens, as version {file.config.version} must. {_REMEDY}")
+        raise Inexact(f"it lists no special tokens, as version {file.config.version} must. {_REMEDY}")
     unnamed = range(len(named), file.config.default_num_special_tokens)
     return named | {f"<SPECIAL_{number}>": number for number in unnamed}

@@ -146,6 +146,8 @@ def make_plan(options: TokenizeOptions, observer: Observer) -> TokenizePlan:
             f"AutoTokenizer gives other ids for {options.tokenizer} than its tokenizer.json does. lmshard follows "
             f"AutoTokenizer; to follow the file, pass --tokenizer {tokenizer.differs_from_file}"
         )
+    if tokenizer.warning:
+        observer.warn(tokenizer.warning)
     templates = kind.templates(options, tokenizer)
     bos_id, eos_id = _framing(options, kind.framed_by(options, templates), tokenizer)
     recipe = TokenizeRecipe(
