@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
+from lmshard.cli.headings import HeadedCommand, Headings
 from lmshard.display.phrases import tell
 from lmshard.options.config import CONFIG_HELP, gather, warn_of_doubt
 from lmshard.options.declare import Option, OptionError, Options, flag_of
@@ -34,7 +35,9 @@ class _CheckedText(FlagType):
         return value
 
 
-def command(options: type[T], short_help: str, config: bool = False) -> Callable[[Callable[[T], None]], click.Command]:
+def command(
+    options: type[T], short_help: str, config: bool = False, headings: Headings | None = None
+) -> Callable[[Callable[[T], None]], click.Command]:
     """Make a command of a function that takes checked options."""
 
     def decorate(function: Callable[[T], None]) -> click.Command:
@@ -52,7 +55,9 @@ def command(options: type[T], short_help: str, config: bool = False) -> Callable
         parameters = [_parameter(option) for option in options.declared().values()]
         if config:
             parameters.append(click.Option(["--config"], multiple=True, metavar="FILE", help=CONFIG_HELP))
-        return click.Command(function.__name__, None, run, parameters, help=function.__doc__, short_help=short_help)
+        made = HeadedCommand(function.__name__, None, run, parameters, help=function.__doc__, short_help=short_help)
+        made.headings = headings or {}
+        return made
 
     return decorate
 

@@ -40,7 +40,11 @@ def _weights(context: click.Context, parameter: click.Parameter, text: str | Non
 @click.argument("datasets", nargs=-1, required=True, metavar="DATASET...")
 @option("--tokens", type=FlagType(Count()), help="A run's budget: print each dataset's samples, tokens and epochs.")
 @option("--weights", metavar="W,W...", callback=_weights, help="One for each dataset.  [default: their sizes]")
-@option("--seq-len", type=FlagType(Count()), help="Of that run.  [default: that of the packed rows, or 1024]")
+@option(
+    "--seq-len",
+    type=FlagType(Count()),
+    help="The sequence length of that run.  [default: that of the packed rows, or 1024]",
+)
 @_json
 def inspect(
     datasets: tuple[str, ...], tokens: int | None, weights: list[float], seq_len: int | None, as_json: bool
@@ -68,15 +72,21 @@ def inspect(
 @click.command(short_help="Print a document, or what one GPU saw at one step.")
 @click.argument("datasets", nargs=-1, metavar="DATASET")
 @option("--doc", type=int, metavar="N", help="The document to print, from 0.")
-@option("--split", type=click.Choice(SPLITS), help="[default: train, if there is one]")
+@option("--split", type=click.Choice(SPLITS), help="The split to look at.  [default: train, if there is one]")
 @option("--step", type=FlagType(Count(0)), help="The step to print, from 0; with --state, from that state.")
 @option("--steps", type=FlagType(Count()), default=1, show_default=True, help="How many steps to print.")
-@option("--rank", type=IntRange(0), metavar="N", default=0, help="[default: 0]")
-@option("--world-size", type=FlagType(Count()), default=1, show_default=True)
+@option("--rank", type=IntRange(0), metavar="N", default=0, help="The rank whose batch to print.  [default: 0]")
+@option("--world-size", type=FlagType(Count()), default=1, show_default=True, help="The number of ranks.")
 @option("--batch-size", type=FlagType(Count()), default=1, show_default=True, help="For each rank.")
-@option("--seq-len", type=FlagType(Count()), help="[default: that of the packed rows or the state]")
-@option("--seed", type=int, default=SampleOptions.seed, show_default=True)
-@option("--shuffle", type=click.Choice(list(_ORDERS), case_sensitive=False), default="true", show_default=True)
+@option("--seq-len", type=FlagType(Count()), help="Tokens in a row.  [default: that of the packed rows or the state]")
+@option("--seed", type=int, default=SampleOptions.seed, show_default=True, help="As the loader had it.")
+@option(
+    "--shuffle",
+    type=click.Choice(list(_ORDERS), case_sensitive=False),
+    default="true",
+    show_default=True,
+    help="As the loader had it.",
+)
 @option("--epochs", type=FlagType(Count()), help="As the loader had it.")
 @option("--max-samples", type=FlagType(Count(0)), help="As the loader had it.")
 @option("--max-samples-per-source", type=FlagType(Count()), help="As the loader had it.")

@@ -280,7 +280,7 @@ def status(result: Result) -> list[str]:
         f"{result['done']:,} done, {result['running']:,} running, {result['waiting']:,} waiting, "
         f"{len(result['failed']):,} failed"
     )
-    rows = [("stage", f"{result['stage']} (of {result['command']})"), ("tasks", f"{result['tasks']:,}: {counts}")]
+    rows = [("stage", f"{result['activity']} (of {result['command']})"), ("tasks", f"{result['tasks']:,}: {counts}")]
     if result["seconds_left"] is not None:
         rate = short(result["tokens_per_second"])
         rows.append(("rate", f"{rate} tokens/s, {duration(result['seconds_left'])} left in this stage"))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import click
 
 from lmshard.api import work
-from lmshard.cli import findings, reports
+from lmshard.cli import findings, headings, reports
 from lmshard.cli.flags import command
 from lmshard.cli.terminal import show, show_json
 from lmshard.display.progress import ProgressDisplay
@@ -26,7 +26,7 @@ def _perform(options: work.AnyOptions, report: Callable[[work.Result], list[str]
     return result
 
 
-@command(TokenizeOptions, "Turn a corpus into token shards.", config=True)
+@command(TokenizeOptions, "Turn a corpus into token shards.", config=True, headings=headings.TOKENIZE)
 def tokenize(options: TokenizeOptions) -> None:
     """Turn a corpus into token shards. Shard 0 is for validation. The same command resumes.
 
@@ -42,7 +42,7 @@ def tokenize(options: TokenizeOptions) -> None:
     _perform(options, reports.prediction if options.dry_run else reports.outcome, always=options.dry_run)
 
 
-@command(PackOptions, "Make fixed-length rows of a dataset.", config=True)
+@command(PackOptions, "Make fixed-length rows of a dataset.", config=True, headings=headings.PACK)
 def pack(options: PackOptions) -> None:
     """Make fixed-length rows of a dataset's documents. The same command resumes.
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lmshard.display.activities import activity
 from lmshard.display.phrases import counted, duration, short, tell
 from lmshard.observer import Observer
 
 _LOG_SECONDS = 10
-_BAR_LAYOUT = "{desc:<9} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_BAR_LAYOUT = "{desc:<21} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
 class ProgressDisplay(Observer):
@@ -34,12 +35,16 @@ class ProgressDisplay(Observer):
             return
         in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
         redraws = in_notebook or sys.stderr.isatty()
+        doing = activity(stage)
+        opening = f"{doing}: {counted(tasks, 'task')}"
+        if stage.startswith("encode"):  # released logs have this word here, and scripts wait for it
+            opening += " to encode the input"
         if reused:
-            tell(f"{stage}: {counted(tasks, 'task')}, resuming with {reused:,} done already")
+            tell(f"{opening}, resuming with {reused:,} done already")
         elif not redraws:
-            tell(f"{stage}: {counted(tasks, 'task')}")
+            tell(opening)
         self._began = time.monotonic()
-        self._shown = (_Bar if redraws else _Log)(stage, max(1, weight), weight_done)
+        self._shown = (_Bar if redraws else _Log)(doing, max(1, weight), weight_done)
 
     def advance(self, weight_done: int, tokens: int) -> None:
         if self._shown:
@@ -54,14 +59,14 @@ class ProgressDisplay(Observer):
 
 
 class _Bar:
-    def __init__(self, stage: str, weight: int, weight_done: int) -> None:
+    def __init__(self, doing: str, weight: int, weight_done: int) -> None:
         from tqdm import tqdm
 
         class Unmonitored(tqdm):  # type: ignore[type-arg]
             monitor_interval = 0  # which starts no thread: workers are forked
 
         self._bar: Any = Unmonitored(
-            desc=stage,
+            desc=doing,
             total=weight,
             initial=weight_done,
             bar_format=_BAR_LAYOUT,
@@ -84,8 +89,8 @@ class _Bar:
 
 
 class _Log:
-    def __init__(self, stage: str, weight: int, weight_done: int) -> None:
-        self._stage = stage
+    def __init__(self, doing: str, weight: int, weight_done: int) -> None:
+        self._doing = doing
         self._weight = weight
         self._weight_before = weight_done
         self._logged_at = 0.0
@@ -98,7 +103,7 @@ class _Log:
         gained = weight_done - self._weight_before
         if gained > 0 and weight_done < self._weight:
             phrases.append(f"{duration((self._weight - weight_done) * seconds / gained)} left")
-        self._unlogged = f"{self._stage}: {', '.join(phrases)}"
+        self._unlogged = f"{self._doing}: {', '.join(phrases)}"
         if seconds - self._logged_at >= _LOG_SECONDS:
             tell(self._unlogged)
             self._logged_at = seconds

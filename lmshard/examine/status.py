@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from lmshard.display.activities import activity
 from lmshard.errors import LmshardError
 from lmshard.examine.overview import summarize
 from lmshard.format import layout
@@ -60,6 +61,7 @@ def _of_folder(out: Location) -> dict[str, Any]:
         "command": record.options.get("command"),
         "append": record.base is not None,
         "stage": stage.stage,
+        "activity": activity(stage.stage),
         "tasks": stage.tasks,
         "done": done,
         "running": len(active),

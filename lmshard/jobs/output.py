@@ -23,6 +23,7 @@ from lmshard.version import __version__
 
 SUCCESSOR_PATIENCE_SECONDS = 120  # the driver that submitted it may still be leaving
 _FOLLOW_THE_INPUTS = {"dataset", "answer_as"}  # of a recipe's fields
+_TOKENIZER_NAME = "tokenizer_name"  # among what an unfinished run has settled
 
 
 @contextmanager
@@ -53,6 +54,7 @@ def claim(
         record.options = request.recipe.stored()
         record.inputs = request.inputs
         record.digest = request.matching_rules
+        record.settled[_TOKENIZER_NAME] = request.tokenizer_name
         workspace = Workspace(out / layout.WORK, record)
         with workspace.in_use(keep_failures=successor):
             yield workspace
@@ -70,7 +72,7 @@ def _finished(out: Location, record: JobRecord | None, request: Request, observe
             raise LmshardError(
                 f"{out / layout.TOKENIZER} is damaged. Restore it, or remove it and pass --overwrite."
             ) from None
-        require_same_rules(out, stored_rules, request)
+        require_same_rules(out, stored_rules, manifest["tokenizer"]["name"], request)
     if is_unfinished_append(record, manifest):
         observer.warn(f"An append to {out} is unfinished, and is left as it is. Its own command resumes it.")
     else:
@@ -135,8 +137,9 @@ def _require_resumable(out: Location, record: JobRecord, request: Request, has_g
             "have read records differently. Finish with that release, or pass --overwrite."
         )
     if not record.stopped_on_input and not has_grown:
-        require_same(out, record.options, record.inputs, request)
-        require_same_rules(out, record.digest, request)
+        tokenizer_name = record.settled.get(_TOKENIZER_NAME)
+        require_same(out, record.options, record.inputs, tokenizer_name, request)
+        require_same_rules(out, record.digest, tokenizer_name, request)
 
 
 def refuse_live_jobs(out: Location, run_folder: Location) -> None:

@@ -16,7 +16,11 @@ _NOT_FLAGS = {
     "eos_id": "the EOS (--eos, --eos-token)",
     "bos_id": "the BOS (--bos, --bos-token)",
     "val_inputs": "the number of --val-input files",
-    "dataset": "the dataset",
+}
+_DIGESTS = {  # of these a recipe keeps only a digest, which tells a reader nothing
+    "chat_template": "the chat template was another",
+    "dataset": "it was packed from another dataset",
+    "exclude": "--exclude named other documents",
 }
 _CHANGES_SHOWN = 3
 
@@ -31,6 +35,7 @@ class Request(NamedTuple):
     append: bool = False  # whether --append was given, even if there is no dataset yet
     base: str | None = None  # the checksum of the manifest that is added to; `inputs` are then the new ones alone
     reusable_until: str | None = None  # the conclusion before which finished tasks serve a run on other inputs too
+    tokenizer_name: str | None = None  # for messages; the recipe has its fingerprint
 
     @property
     def remedy(self) -> str:
@@ -42,13 +47,16 @@ class Request(NamedTuple):
         return "Choose another -o, or pass --overwrite to replace it"
 
 
-def require_same(out: Location, recipe: Mapping[str, Any], inputs: list[InputEntry], request: Request) -> None:
-    """`recipe` and `inputs` are as OUT has stored them."""
+def require_same(
+    out: Location, recipe: Mapping[str, Any], inputs: list[InputEntry], tokenizer_name: str | None, request: Request
+) -> None:
+    """`recipe`, `inputs` and `tokenizer_name` are as OUT has stored them."""
     remedy = request.remedy
     if recipe.get("command") != request.recipe.command:
         raise LmshardError(f"{out} was made by `lmshard {recipe.get('command')}`. {remedy}.")
     if differences := request.recipe.differences(recipe):
-        raise LmshardError(f"{out} was made with other options: {_option_changes(differences)}. {remedy}.")
+        changes = _option_changes(differences, _tokenizer_change(tokenizer_name, request.tokenizer_name))
+        raise LmshardError(f"{out} was made with other options: {changes}. {remedy}.")
     if not request.repeatable:
         raise LmshardError(f"{out} is in use, and a run on standard input or a pipe cannot resume. {remedy}.")
     inputs = respelled(inputs, request.inputs)
@@ -63,7 +71,7 @@ def require_complete(out: Location, manifest: Manifest, request: Request) -> Non
         stored = _in_standard_order(stored, val_input_places(manifest))
         wanted = _in_standard_order(wanted, range(len(wanted) - request.recipe.val_inputs, len(wanted)))
     try:
-        require_same(out, manifest["options"], stored, request._replace(inputs=wanted))
+        require_same(out, manifest["options"], stored, manifest["tokenizer"]["name"], request._replace(inputs=wanted))
     except LmshardError as error:
         both_tokenize = manifest["options"].get("command") == request.recipe.command == TokenizeRecipe.command
         if both_tokenize and not request.append and names_beyond(wanted, stored):
@@ -83,21 +91,29 @@ def names_beyond(inputs: list[InputEntry], others: list[InputEntry]) -> list[str
     return [_label(entry) for entry in inputs if _label(entry) not in known]
 
 
-def require_same_rules(out: Location, stored: str | None, request: Request) -> None:
+def require_same_rules(out: Location, stored: str | None, tokenizer_name: str | None, request: Request) -> None:
     if stored != request.matching_rules:
-        raise LmshardError(f"{out} was made with another --tokenizer: {DIFFERENT_RULES}. {request.remedy}.")
+        change = _tokenizer_change(tokenizer_name, request.tokenizer_name)
+        raise LmshardError(f"{out} was made with another tokenizer: {change} ({DIFFERENT_RULES}). {request.remedy}.")
 
 
-def _option_changes(differences: list[Difference]) -> str:
-    if any(found.name == "tokenizer" for found in differences):
-        differences = [found for found in differences if found.name not in _FOLLOW_THE_TOKENIZER]
-    return "; ".join(map(_option_change, differences))
+def _tokenizer_change(before: str | None, now: str | None) -> str:
+    if before == now:
+        return f"--tokenizer is still {now}, but that has changed since"
+    return f"--tokenizer was {before or 'another'}, and is now {now}"
+
+
+def _option_changes(differences: list[Difference], tokenizer_change: str) -> str:
+    if all(found.name != "tokenizer" for found in differences):
+        return "; ".join(map(_option_change, differences))
+    others = [found for found in differences if found.name not in ("tokenizer", *_FOLLOW_THE_TOKENIZER)]
+    return "; ".join([tokenizer_change, *map(_option_change, others)])
 
 
 def _option_change(difference: Difference) -> str:
     name, before, now = difference
-    if name == "exclude":  # of which a recipe keeps only a digest
-        return "--exclude named other documents"
+    if name in _DIGESTS:
+        return _DIGESTS[name]
     return f"{_NOT_FLAGS.get(name, flag_of(name))} was {before!r:.80}, and is now {now!r:.80}"
 
 

@@ -50,12 +50,12 @@ class RunOptions(ReportOptions):
     """Where and how a resumable job runs. None of this changes the bytes."""
 
     out: str | None = option(
-        Text("FOLDER"), None, "A folder or a store's URL.  [required, except for a dry run]", letter="o"
+        Text("FOLDER"), None, "The folder, or store's URL, to write to.  [required, except for a dry run]", letter="o"
     )
     workers: int | None = option(Whole(1), None, "Tasks at once.", otherwise="the usable cores")
     executor: ExecutorName = option(OneOf(ExecutorName), "local", "What runs the tasks.")
-    slurm_partition: str | None = option(Text(), None, "Of each job.")
-    slurm_account: str | None = option(Text(), None, "Of each job.")
+    slurm_partition: str | None = option(Text(), None, "The partition of each job.")
+    slurm_account: str | None = option(Text(), None, "The account that each job is charged to.")
     slurm_time: str | None = option(Text("TIME"), None, "Time limit of each job, as sbatch takes it.")
     slurm_mem: str | None = option(Text("SIZE"), None, "Memory of each job, as sbatch takes it.")
     slurm_cpus: int | None = option(Whole(1), None, "CPUs, and so workers, of each job.")
@@ -114,7 +114,7 @@ class Sizes:
 @dataclass(frozen=True, kw_only=True)
 class ShardingOptions(RunOptions):
     shard_tokens: int = option(Count(), "100M", "Tokens in a shard, about.")
-    seed: int = option(_SEED, 42, "Of the validation sample and the shuffle; in pack, of the order of best-fit's rows.")
+    seed: int = option(_SEED, 42, "Seeds the validation sample and the shuffle; in pack, the order of best-fit's rows.")
     append: bool = option(Switch(negatable=True), False, "Add what OUT does not hold yet, with OUT's own options.")
     given: tuple[str, ...] = ()  # the options that a flag, keyword or config named; an append takes the rest from OUT
 
@@ -138,20 +138,28 @@ class TokenizeOptions(ShardingOptions):
         "A hub name, a folder, a tokenizer.json, a tiktoken rank file, a tekken.json or a SentencePiece model.",
     )
     trust_remote_code: bool = option(Switch(), False, "Let the tokenizer's repository run its own code.")
-    engine: EngineName = option(OneOf(EngineName), "auto", "Both give the same bytes.")
+    engine: EngineName = option(
+        OneOf(EngineName), "auto", "auto takes the fast engine if it matches the reference. Both give the same bytes."
+    )
     kind: InputKind | None = option(OneOf(InputKind), None, "What a record is.", otherwise="from its fields")
-    text_field: str | None = option(Text(), None, "Dots reach nested fields.", otherwise="text, else content")
-    format: InputFormat | None = option(OneOf(InputFormat), None, "Of the files.", otherwise="from the content")
-    encoding: str | None = option(TextEncoding(), None, "Of files with no byte-order mark.", otherwise="utf-8")
+    text_field: str | None = option(
+        Text(), None, "The field that holds the text. Dots reach nested fields.", otherwise="text, else content"
+    )
+    format: InputFormat | None = option(
+        OneOf(InputFormat), None, "The format of the files.", otherwise="from the content"
+    )
+    encoding: str | None = option(
+        TextEncoding(), None, "The encoding of files with no byte-order mark.", otherwise="utf-8"
+    )
     separator: str | None = option(
         Separator(), None, "Between the documents of a plain text file; in a shell, \\n is a newline."
     )
     eos: bool | None = option(Switch(negatable=True), None, "End each document with EOS.", otherwise="yes")
     bos: bool | None = option(
-        Switch(negatable=True), None, "Begin each with BOS.", otherwise="if the tokenizer adds one"
+        Switch(negatable=True), None, "Begin each document with BOS.", otherwise="if the tokenizer adds one"
     )
-    eos_token: str | None = option(Text("TOKEN"), None, otherwise="the tokenizer's")
-    bos_token: str | None = option(Text("TOKEN"), None, otherwise="the tokenizer's")
+    eos_token: str | None = option(Text("TOKEN"), None, "The token to use as EOS.", otherwise="the tokenizer's")
+    bos_token: str | None = option(Text("TOKEN"), None, "The token to use as BOS.", otherwise="the tokenizer's")
     special_tokens: SpecialTokens = option(
         OneOf(SpecialTokens), "text", "What a special token becomes when a document spells it."
     )
@@ -160,37 +168,47 @@ class TokenizeOptions(ShardingOptions):
     per_turn: bool = option(
         Switch(), False, "A document for each trained turn, in the context that the model had then."
     )
-    messages_field: str | None = option(Text(), None, otherwise="messages, else conversations")
-    prompt_field: str | None = option(Text(), None, otherwise="prompt, or instruction")
-    completion_field: str | None = option(Text(), None, otherwise="completion, output or response")
+    messages_field: str | None = option(
+        Text(), None, "The field that holds the messages.", otherwise="messages, else conversations"
+    )
+    prompt_field: str | None = option(
+        Text(), None, "The field that holds the prompt.", otherwise="prompt, or instruction"
+    )
+    completion_field: str | None = option(
+        Text(), None, "The field that holds the completion.", otherwise="completion, output or response"
+    )
     context_field: str | None = option(
         Text(), None, "A passage that goes with the prompt or question.", otherwise="context, if there is one"
     )
-    question_field: str = option(Text(), "question")
-    choices_field: str = option(Text(), "choices")
-    answer_field: str = option(Text(), "answer")
+    question_field: str = option(Text(), "question", "The field that holds the question.")
+    choices_field: str = option(Text(), "choices", "The field that holds the choices.")
+    answer_field: str = option(Text(), "answer", "The field that names the right choice.")
     answer_as: AnswerAs | None = option(
         OneOf(AnswerAs), None, "How an answer names its choice; number counts from 1.", otherwise="from the answers"
     )
-    subject_field: str = option(Text(), "subject")
+    subject_field: str = option(Text(), "subject", "The field that holds the subject, if there is one.")
     ids_field: str | None = option(Text(), None, "The column of token ids.", otherwise="input_ids")
     where: str | None = option(
         Expression(), None, "Keep the records for which it is true: \"score >= 3 and lang == 'en'\"."
     )
     dedup: bool = option(Switch(negatable=True), False, "Keep only the first of each set of equal documents.")
     min_shard_tokens: int = option(Count(0), 0, "A last training shard with fewer joins the one before.")
-    val_tokens: int | None = option(Count(0), None, "Of shard 0; 0 for none.", otherwise="1%, one shard at most")
+    val_tokens: int | None = option(
+        Count(0), None, "Tokens for validation, which is shard 0; 0 for none.", otherwise="1%, one shard at most"
+    )
     val_from: ValFrom = option(
-        OneOf(ValFrom), "sample", "By content hash over the whole corpus, or its first documents."
+        OneOf(ValFrom),
+        "sample",
+        "Choose validation by content hash over the whole corpus, or take its first documents.",
     )
     val_input: tuple[str, ...] = option(Texts("INPUT"), (), "Make shard 0 of these inputs, or this hub split.")
     skip_docs: int = option(Count(0), 0, "Pass over the first documents.")
     max_docs: int | None = option(Count(), None, "Stop after so many documents.")
     max_tokens: int | None = option(Count(), None, "Stop before the document that would pass so many tokens.")
     shuffle: bool = option(Switch(negatable=True), False, "Shuffle the documents of the whole corpus.")
-    subset: str | None = option(Text(), None, "Of a hub dataset.")
-    split: str | None = option(Text(), None, "Of a hub dataset.", otherwise="train")
-    revision: str | None = option(Text(), None, "Of a hub dataset: a branch, tag or commit.")
+    subset: str | None = option(Text(), None, "The subset of a hub dataset.")
+    split: str | None = option(Text(), None, "The split of a hub dataset.", otherwise="train")
+    revision: str | None = option(Text(), None, "A branch, tag or commit of a hub dataset.")
     download: bool = option(Switch(), False, "Fetch hub files into the standard cache, rather than streaming them.")
     on_error: OnError = option(OneOf(OnError), "fail", "skip lists each bad record in bad_records.jsonl.")
     max_errors: float = option(Share(), "1%", "Fail if more records than this are bad.")
@@ -215,7 +233,9 @@ class PackOptions(ShardingOptions):
     overlong: Overlong | None = option(
         OneOf(Overlong), None, "For a document longer than a row.", otherwise="split for text, else truncate"
     )
-    pad_token: str | None = option(Text("TOKEN"), None, otherwise="the tokenizer's pad, EOS or BOS")
+    pad_token: str | None = option(
+        Text("TOKEN"), None, "The token that fills the rest of a row.", otherwise="the tokenizer's pad, EOS or BOS"
+    )
     exclude: FileOrItems | None = option(TextOrItems(), None, _EXCLUDE_HELP)
     group_documents: int = 1 << 20  # that one task plans; no flag, but tests shrink it
 
@@ -242,5 +262,5 @@ class ExportOptions(ReportOptions):
 class VerifyOptions(ReportOptions):
     dataset: str = option(Text("DATASET"), help="What `tokenize` or `pack` wrote.", positional=True)
     against_source: int = option(Count(0), 0, "Also tokenize so many sampled source rows again, with the reference.")
-    seed: int = option(Whole(), 0, "Of that sample.")
+    seed: int = option(Whole(), 0, "The seed of that sample.")
     workers: int | None = option(Whole(1), None, "Shards at once.", otherwise="the usable cores")

@@ -36,23 +36,35 @@ class FindOptions(RunOptions):
     )
     ngram: int = option(Whole(1, LONGEST_NGRAM), 13, "How many tokens in a row they must share.")
     kind: KindName | None = option(OneOf(KindName), None, "What a test record is.", otherwise="from its fields")
-    text_field: str | None = option(Text(), None, "Dots reach nested fields.", otherwise="text, else content")
-    format: InputFormat | None = option(OneOf(InputFormat), None, "Of the test files.", otherwise="from the content")
-    encoding: str | None = option(TextEncoding(), None, "Of files with no byte-order mark.", otherwise="utf-8")
+    text_field: str | None = option(
+        Text(), None, "The field that holds the text. Dots reach nested fields.", otherwise="text, else content"
+    )
+    format: InputFormat | None = option(
+        OneOf(InputFormat), None, "The format of the test files.", otherwise="from the content"
+    )
+    encoding: str | None = option(
+        TextEncoding(), None, "The encoding of files with no byte-order mark.", otherwise="utf-8"
+    )
     separator: str | None = option(
         Separator(), None, "Between the records of a plain text file; in a shell, \\n is a newline."
     )
-    messages_field: str | None = option(Text(), None, otherwise="messages, else conversations")
-    prompt_field: str | None = option(Text(), None, otherwise="prompt, or instruction")
-    completion_field: str | None = option(Text(), None, otherwise="completion, output or response")
+    messages_field: str | None = option(
+        Text(), None, "The field that holds the messages.", otherwise="messages, else conversations"
+    )
+    prompt_field: str | None = option(
+        Text(), None, "The field that holds the prompt.", otherwise="prompt, or instruction"
+    )
+    completion_field: str | None = option(
+        Text(), None, "The field that holds the completion.", otherwise="completion, output or response"
+    )
     context_field: str | None = option(
         Text(), None, "A passage that goes with the prompt or question.", otherwise="context, if there is one"
     )
-    question_field: str = option(Text(), "question")
-    choices_field: str = option(Text(), "choices")
-    subset: str | None = option(Text(), None, "Of a test set on the hub.")
-    split: str | None = option(Text(), None, "Of a test set on the hub.", otherwise="test")
-    revision: str | None = option(Text(), None, "Of a test set on the hub: a branch, tag or commit.")
+    question_field: str = option(Text(), "question", "The field that holds the question.")
+    choices_field: str = option(Text(), "choices", "The field that holds the choices.")
+    subset: str | None = option(Text(), None, "The subset of a test set on the hub.")
+    split: str | None = option(Text(), None, "The split of a test set on the hub.", otherwise="test")
+    revision: str | None = option(Text(), None, "A branch, tag or commit of a test set on the hub.")
     download: bool = option(Switch(), False, "Fetch hub files into the standard cache, rather than streaming them.")
     overwrite: bool = option(Switch(), False, "Search again, and replace -o even if find did not write it.")
     dry_run: bool = False  # find has no such flag

@@ -223,12 +223,13 @@ def _require_one_tokenizer(datasets: list[Dataset]) -> None:
     known = [(dataset, dataset.manifest) for dataset in datasets if dataset.manifest and dataset.has_tokenizer]
     for dataset, manifest in known[1:]:
         first, its_manifest = known[0]
+        names = f"{its_manifest['tokenizer']['name']} and {manifest['tokenizer']['name']}"
         difference = None
         if manifest["tokenizer"]["fingerprint"] != its_manifest["tokenizer"]["fingerprint"]:
-            difference = f"{its_manifest['tokenizer']['name']} and {manifest['tokenizer']['name']}"
+            difference = names
         elif manifest["files"].get(TOKENIZER) != its_manifest["files"].get(TOKENIZER):
             ours, theirs = (matching_rules(json.loads(each.read_file(TOKENIZER))) for each in (first, dataset))
-            difference = DIFFERENT_RULES if ours != theirs else None
+            difference = f"{names}: {DIFFERENT_RULES}" if ours != theirs else None
         if difference:
             raise LmshardError(
                 f"{first.location} and {dataset.location} were made with different tokenizers ({difference}), so "

@@ -50,7 +50,7 @@ def test_a_script_with_no_guard_that_has_used_torch_and_tokenizers(tmp_path, cor
     write(tmp_path / "msgspec.py", "raise SystemExit('this one belongs to the script')")
     out, err = finish(start([sys.executable, write(tmp_path / "script.py", BUSY_CALLER), corpus, tiny], cwd=tmp_path))
     assert (out, files(tmp_path / "out")) == ("ran once\n", files(dataset))
-    assert "encode: 100%" in err
+    assert "tokenizing: 100%" in err
 
 
 def test_threads(tmp_path, corpus, tiny, dataset):

@@ -86,7 +86,11 @@ def test_the_same_bytes_as_the_commands(tokenize, tmp_path, tiny, corpus, capsys
     assert lmshard.verify(packed, against_source=5) == run_json("verify", packed.path, "--against-source", 5)
     shown = capsys.readouterr()
     assert shown.out == ""
-    assert [stage for stage in ("encode", "write", "export", "verify") if f"{stage}: 100%" not in shown.err] == []
+    assert [
+        stage
+        for stage in ("tokenizing", "writing output", "exporting", "verifying")
+        if f"{stage}: 100%" not in shown.err
+    ] == []
 
 
 @slow

@@ -49,7 +49,7 @@ def test_a_terminal_gets_a_bar(tokenize, corpus):
             shown += data
     os.close(ours)
     process.communicate()
-    assert all(part in shown for part in (b"\rencode", b"100%|", b"<00:00", b"tokens/s"))
+    assert all(part in shown for part in (b"\rtokenizing", b"100%|", b"<00:00", b"tokens/s"))
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,7 @@ class TokenizePlan:
             append=self.options.append,
             base=self.base.checksum if self.base else None,
             reusable_until=CORPUS,
+            tokenizer_name=self.options.tokenizer,
         )
 
     def validation_target(self, tokens: int) -> int | None:

@@ -84,7 +84,7 @@ def _conflicts(
         if given.fingerprint != tokenizer.fingerprint:
             yield Conflict("--tokenizer", stored_name, f"{options.tokenizer}, which gives other ids")
         elif given.matching_rules != tokenizer.matching_rules:
-            yield Conflict("--tokenizer", stored_name, f"one in which {DIFFERENT_RULES}")
+            yield Conflict("--tokenizer", stored_name, f"{options.tokenizer}, in which {DIFFERENT_RULES}")
     if options.chat_template and KINDS["chat"].templates(options, tokenizer) != tokenizer.chat_templates:
         stored = f"what {layout.CHAT_TEMPLATES} holds" if tokenizer.chat_templates else "not set"
         yield Conflict("--chat-template", stored, options.chat_template)
