@@ -1,5 +1,6 @@
 """The examples of the README and the manual, as they are printed."""
 
+import json
 import os
 import re
 import subprocess
@@ -16,13 +17,18 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
 
 
+def shell(commands, folder):
+    """What they print."""
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return subprocess.check_output(["sh", "-e", "-c", commands], cwd=folder, env=environment, text=True)
+
+
 @pytest.mark.slow
 def test_readme(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "corpus/a.jsonl", library_texts(3000))
     (commands,) = (block for block in blocks("README.md", "sh") if block.startswith("lmshard"))
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    subprocess.run(["sh", "-e", "-c", commands], check=True, env=os.environ | {"PATH": path}, stdout=subprocess.DEVNULL)
+    shell(commands, tmp_path)
     for code in blocks("README.md", "python"):
         exec(code, names := {})
     data = lmshard.open("out")
@@ -47,7 +53,46 @@ def test_the_python_page(tmp_path, monkeypatch):
     assert [path.name for path in names["files"]] == ["train.bin", "train.idx", "val.bin", "val.idx"]
 
 
+@pytest.mark.slow
+def test_the_walk_through(tmp_path):
+    page = (ROOT / "docs/walkthrough.md").read_text()
+    for name, code in zip(
+        re.findall(r"this as\s+`(\w+\.py)`", page), blocks("docs/walkthrough.md", "python"), strict=True
+    ):
+        (tmp_path / name).write_text(code)
+    printed = [shell(commands, tmp_path) for commands in blocks("docs/walkthrough.md", "sh")]
+    _, summary, _, stopped, resumed, ranks, shown = (text.splitlines() for text in printed)
+    assert any(line.endswith("written + 0 skipped") for line in summary)
+    assert (len(stopped), len(resumed), stopped[3:]) == (5, 4, resumed[:2])
+    assert samples(ranks[0]) + samples(ranks[1]) == samples(resumed[3])
+    assert f"sample {samples(stopped[4])[0]} of" in shown[0]
+
+
+def samples(line):
+    return json.loads(line.partition("samples ")[2])
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them of headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
+    broken = []
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-        assert [target for target in targets if not (page.parent / target).exists()] == [], page
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"](docs/{page.name}) |" not in readme] == []
