@@ -21,7 +21,7 @@ from lmshard.read.sequence import SampleSequence
 from lmshard.read.state import save_state
 from lmshard.read.steps import Shape
 from lmshard.storage.remote.patience import waiting_out_outages
-from lmshard.trainers import LightningFetcher, called_by_hugging_face_trainer
+from lmshard.trainers import LightningFetcher, batches_lightning_has_counted, called_by_hugging_face_trainer
 
 __all__ = ["Dataset", "Loader"]
 
@@ -93,7 +93,7 @@ class Loader(BaseLoader[Tensors]):
     """`lmshard.Loader` with tensors on `device`, read `prefetch` batches ahead. The state counts batches handed out."""
 
     _lightning: LightningFetcher | None = None  # if that draws the batches
-    _before_last_batch: Position | None = None
+    _before_untrained: Position | None = None  # if Lightning has drawn the last batch ahead
     batch_sampler = None  # which Lightning asks of whatever has a sampler
 
     def __init__(self, *args: Any, device: str | int | torch.device = "cpu", prefetch: int = 4, **kwargs: Any) -> None:
@@ -112,9 +112,8 @@ class Loader(BaseLoader[Tensors]):
         return _Prefetch(tensors, self._prefetch)
 
     def next_batch(self, batch_size: int | None = None, seq_len: int | None = None) -> Tensors:
-        before = self._position
+        self._before_untrained = None
         batch = super().next_batch(batch_size, seq_len)
-        self._before_last_batch = before
         return {name: self._on_device(value) if torch.is_tensor(value) else value for name, value in batch.items()}
 
     def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -127,15 +126,20 @@ class Loader(BaseLoader[Tensors]):
 
     def __iter__(self) -> Iterator[Tensors]:
         self._position = self._trained_position()  # Lightning throws away the batch that it holds
-        self._before_last_batch = None
+        self._before_untrained = None
         self._lightning = LightningFetcher.that_is_calling()
-        super().__iter__()
+        if not (self._lightning and self._has_epochs):  # else it may name the next epoch only after this
+            super().__iter__()
         return self._loop()
+
+    @property
+    def _has_epochs(self) -> bool:
+        return self._options.epochs == 1 and not self._sequence.is_validation
 
     def _trained_position(self) -> Position:
         """Before the batch that Lightning has drawn ahead, if it has."""
-        if self._lightning and self._lightning.holds_a_batch and self._before_last_batch and not self._placed_by:
-            return self._position._replace(cursor=self._before_last_batch.cursor)
+        if self._before_untrained and not self._placed_by:
+            return self._position._replace(cursor=self._before_untrained.cursor)
         return self._position
 
     def state_dict(self) -> dict[str, Any]:
@@ -147,10 +151,14 @@ class Loader(BaseLoader[Tensors]):
         return _Sampler(self._go_on_to_epoch)
 
     def _go_on_to_epoch(self, epoch: int) -> None:
-        """Never back, since a seek or a state may have put the loader further on."""
-        if self._options.epochs == 1:
-            if epoch > self._position.epoch:
+        """Never back, and never past samples: Lightning counts an epoch that was stopped as a whole one."""
+        if self._has_epochs:
+            if epoch > self._position.epoch and not self._position.edge:
                 self.set_epoch(epoch)
+            elif epoch > self._position.epoch and self._is_spent():
+                self.set_epoch(self._position.epoch + 1)
+            elif self._placed_by == "state":
+                self._warn_of_short_epoch(is_counted_already=epoch > self._position.epoch)
         elif epoch and self._lightning and not self._sequence.is_validation and not self._trained_position().edge:
             warn(
                 f"Lightning is in epoch {epoch}, and this loader is at its start, so it will repeat what was trained "
@@ -158,14 +166,27 @@ class Loader(BaseLoader[Tensors]):
                 "LightningDataModule too, as docs/trainers.md shows."
             )
 
+    def _warn_of_short_epoch(self, is_counted_already: bool) -> None:
+        rows = self._rows_left(self.seq_len) or 0
+        room = (len(self) - batches_lightning_has_counted()) * self.batch_size * self.world_size
+        if rows and (is_counted_already or rows > room):
+            warn(
+                f"{rows:,} samples are left of this epoch, and Lightning will take one more of its own epochs for "
+                "them, since it was stopped or its batches have grown. None is skipped, but raise max_epochs by 1."
+            )
+
     def __getstate__(self) -> dict[str, Any]:
-        left_out = ("_lightning", "_before_last_batch")
+        left_out = ("_lightning", "_before_untrained")
         return {name: value for name, value in super().__getstate__().items() if name not in left_out}
 
     def _loop(self) -> Iterator[Tensors]:
         try:
             while True:
-                yield self.next_batch()
+                before = self._position
+                batch = self.next_batch()
+                if self._lightning and self._lightning.draws_ahead:
+                    self._before_untrained = before
+                yield batch
         except StopIteration:
             return
         finally:
@@ -185,6 +206,8 @@ class Loader(BaseLoader[Tensors]):
 
 class Dataset(torch.utils.data.Dataset[Tensors]):
     """Map-style and the same on every rank, for code that shuffles and splits by itself. Item i is sample i."""
+
+    _has_warned = False
 
     def __init__(
         self,
@@ -244,7 +267,8 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         self._length = end
 
     def __len__(self) -> int:
-        if self._sequence.options.fields is None and called_by_hugging_face_trainer():
+        if self._sequence.options.fields is None and not self._has_warned and called_by_hugging_face_trainer():
+            self._has_warned = True
             warn(
                 "The Hugging Face Trainer drops `targets`, and its models need `labels` to give a loss. Pass "
                 "fields=('input_ids', 'labels', 'position_ids') to lmshard.torch.Dataset."

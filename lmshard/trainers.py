@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from types import FrameType
 
 
@@ -27,9 +28,19 @@ class LightningFetcher:
         return None
 
     @property
-    def holds_a_batch(self) -> bool:
-        """One that has not been trained on."""
-        return bool(getattr(self._fetcher(), "batches", None))
+    def draws_ahead(self) -> bool:
+        fetcher = self._fetcher()
+        return hasattr(fetcher, "batches") and getattr(fetcher, "length", 0) is None
+
+
+def batches_lightning_has_counted() -> int:
+    """Of the epoch that it is resuming. It ends an epoch by this count, whatever the size of those batches was."""
+    for frame in _callers():
+        if frame.f_globals.get("__name__", "").endswith((".pytorch.loops.fit_loop", "_lightning.loops.fit_loop")):
+            with suppress(AttributeError, KeyError):
+                loop = frame.f_locals["self"]
+                return int(loop.epoch_loop.batch_progress.current.processed) if loop.restarted_mid_epoch else 0
+    return 0
 
 
 def _callers() -> Iterator[FrameType]:

@@ -3,9 +3,11 @@
 Each job is imported when it is asked for, so that --help is quick.
 """
 
+import os
 import time
 from typing import TYPE_CHECKING, Any
 
+from lmshard.format.layout import MANIFEST
 from lmshard.observer import Observer
 from lmshard.options.commands import ExportOptions, PackOptions, TokenizeOptions, VerifyOptions
 from lmshard.options.finding import FindOptions
@@ -49,12 +51,24 @@ def carry_on(handover: str, observer: Observer) -> Result:
 
 def _tokenize(options: TokenizeOptions, observer: Observer) -> Result:
     began = time.monotonic()
-    from lmshard.jobs.tokenize.estimate import estimate
+    if _will_encode_here(options):
+        from lmshard.encode import head_start
+
+        head_start.begin(options.tokenizer, options.trust_remote_code)
     from lmshard.jobs.tokenize.job import plan_run, tokenize
 
     if options.dry_run:
+        from lmshard.jobs.tokenize.estimate import estimate
+
         return estimate(plan_run(options, observer))
     return _result(tokenize(options, observer), options.out, began)
+
+
+def _will_encode_here(options: TokenizeOptions) -> bool:
+    """Most likely. A dry run times the loading, and an append may have another tokenizer than the options say."""
+    if options.executor != "local" or options.engine != "auto" or options.dry_run or options.append:
+        return False
+    return options.overwrite or not os.path.exists(f"{options.out}/{MANIFEST}")
 
 
 def _pack(options: PackOptions, observer: Observer) -> Result:

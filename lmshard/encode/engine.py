@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from lmshard.encode.head_start import loading_of
 from lmshard.encode.overlaps import overlap_texts
 from lmshard.encode.pieces import PIECE_CHARACTERS, TooLong, can_cut, pieces_of
 from lmshard.encode.probe import probe_texts
@@ -43,23 +43,17 @@ class Engine:
         self._split_special = not parse_special
         self._fast: Any = None
         self._refusal: str | None = None
-        with ThreadPoolExecutor(1) as pool:  # each takes a second or more on a large vocabulary
-            loading = pool.submit(self._load_fast, text) if fast else None
-            self.reference = Tokenizer.from_str(text)
-            self.reference.post_processor = None  # it would trim offsets
-            self.reference.encode_special_tokens = self._split_special
-            if loading:
-                loading.result()
+        loading = loading_of(text) if fast else None
+        self.reference = Tokenizer.from_str(text)
+        self.reference.post_processor = None  # it would trim offsets
+        self.reference.encode_special_tokens = self._split_special
         self.added_tokens = dict(sorted(self.reference.get_added_tokens_decoder().items()))
         self._suspects = suspect_characters(self.reference)
-
-    def _load_fast(self, text: str) -> None:
-        try:
-            import fastokens
-
-            self._fast = fastokens.Tokenizer.from_json_str(text)
-        except Exception as error:
-            self._refusal = f"{FAST} cannot load this tokenizer ({brief(error)[:120]})"
+        if loading:
+            loading.join()
+            self._fast = loading.tokenizer
+            if loading.error:
+                self._refusal = f"{FAST} cannot load this tokenizer ({brief(loading.error)[:120]})"
 
     @cached_property
     def fallback(self) -> str | None:

@@ -14,10 +14,10 @@ from lmshard.format.layout import IGNORE, Array
 from lmshard.lookup import MISSING, field_of, lookup
 
 IDS = "input_ids"
-_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+_MASKS = ("loss_mask", "completion_mask", "assistant_masks", "label_mask")
 _SAY_WHAT_IS_TRAINED = ("labels", *_MASKS)
 _OF_PACKED_ROWS = ("seq_lengths", "position_ids")
-BESIDE_IDS = (*_SAY_WHAT_IS_TRAINED, "attention_mask", *_OF_PACKED_ROWS)
+_BESIDE_IDS = (*_SAY_WHAT_IS_TRAINED, "attention_mask", *_OF_PACKED_ROWS)
 
 
 class _Tokenized(NamedTuple):
@@ -27,8 +27,29 @@ class _Tokenized(NamedTuple):
     was_padded: bool
 
 
-def has_mask(record: dict[str, Any]) -> bool:
-    return any(field_of(record, name) is not None for name in _SAY_WHAT_IS_TRAINED)
+def columns_for(ids_field: str) -> tuple[str, ...]:
+    return (ids_field, *dict.fromkeys(name for each in _BESIDE_IDS for name in _names_of(each, ids_field)))
+
+
+def has_mask(record: dict[str, Any], ids_field: str) -> bool:
+    beside = _fields_beside(record, ids_field)
+    return any(beside[name] is not None for name in _SAY_WHAT_IS_TRAINED)
+
+
+def _names_of(companion: str, ids_field: str) -> list[str]:
+    """`x.labels` goes with `x.ids`, and `chosen_labels` with `chosen_input_ids`. Else the plain name does."""
+    parent, dot, _ = ids_field.rpartition(".")
+    prefix = ids_field.removesuffix(IDS) if ids_field.endswith(IDS) else parent + dot
+    return list(dict.fromkeys([prefix + companion, parent + dot + companion, companion]))
+
+
+def _fields_beside(record: dict[str, Any], ids_field: str) -> dict[str, Any]:
+    """By their plain names."""
+    found = {}
+    for companion in _BESIDE_IDS:
+        values = (field_of(record, name) for name in _names_of(companion, ids_field))
+        found[companion] = next((value for value in values if value is not None), None)
+    return found
 
 
 class IdsEncoder:
@@ -51,7 +72,7 @@ class IdsEncoder:
         settings = self._settings
         ids = np.concatenate([np.zeros(0, np.uint32), *(document.ids for document in documents)])
         lengths = np.array([len(document.ids) for document in documents], np.int64)
-        tokens, lengths = frame(ids, lengths, settings.dtype, settings.bos_id, settings.eos_id)
+        tokens, lengths = frame(ids, lengths, settings.dtype, None, None)
         seed = settings.seed % (1 << 64)
         hashes = np.array([xxhash.xxh3_64_intdigest(document.ids.data, seed) >> 2 for document in documents], np.int64)
         encoded = Encoded(row_array([document.row for document in documents]), tokens, lengths, hashes, events=events)
@@ -67,9 +88,10 @@ class IdsEncoder:
         ids = _numbers(record, self._field)
         if ids is None:
             raise BadRecord("null", "")
-        mask = self._mask(record, ids)
-        real = _flags(record, "attention_mask", len(ids))
-        _refuse_packed_row(record, real)
+        beside = _fields_beside(record, self._field)
+        mask = self._mask(beside, ids)
+        real = _flags(beside, "attention_mask", len(ids))
+        _refuse_packed_row(beside, real)
         was_padded = real is not None and not real.all()
         if was_padded:
             ids = ids[real]
@@ -77,7 +99,10 @@ class IdsEncoder:
         if not len(ids):
             raise BadRecord("no_tokens", "")
         self._check_range(ids)
-        return _Tokenized(row, ids.astype("<u4"), None if mask is None else self._framed(mask), was_padded)
+        ids, mask = self._framed(ids, mask)
+        if mask is not None and not mask[1:].any():
+            raise BadRecord("nothing_trained", "")
+        return _Tokenized(row, ids.astype("<u4"), mask, was_padded)
 
     def _check_range(self, ids: Array) -> None:
         for extreme in (ids.min(), ids.max()):
@@ -108,15 +133,16 @@ class IdsEncoder:
             )
         return np.logical_and.reduce(masks) if masks else None
 
-    def _framed(self, mask: Array) -> Array:
-        """An added EOS is trained if the token before it is."""
-        if self._settings.bos_id is not None:
-            mask = np.append(False, mask)
-        if self._settings.eos_id is not None:
-            mask = np.append(mask, mask[-1])
-        if not mask[1:].any():
-            raise BadRecord("nothing_trained", "")
-        return mask
+    def _framed(self, ids: Array, mask: Array | None) -> tuple[Array, Array | None]:
+        """Adds the BOS and EOS that are asked for and missing. An added EOS is trained if the token before it is."""
+        bos_id, eos_id = self._settings.bos_id, self._settings.eos_id
+        if bos_id is not None and ids[0] != bos_id:
+            ids = np.append(bos_id, ids)
+            mask = None if mask is None else np.append(False, mask)
+        if eos_id is not None and ids[-1] != eos_id:
+            ids = np.append(ids, eos_id)
+            mask = None if mask is None else np.append(mask, mask[-1])
+        return ids, mask
 
 
 def _numbers(record: dict[str, Any], name: str, length: int | None = None, truths: bool = False) -> Array | None:

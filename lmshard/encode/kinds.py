@@ -16,7 +16,7 @@ from lmshard.encode.choice.encoder import ChoiceEncoder
 from lmshard.encode.choice.question import passage_fields
 from lmshard.encode.description import Description
 from lmshard.encode.documents import ChatSettings, Encoder, EncoderSettings
-from lmshard.encode.ids import BESIDE_IDS, IDS, IdsEncoder
+from lmshard.encode.ids import IDS, IdsEncoder, columns_for
 from lmshard.encode.record import CHAT_COLUMNS, OTHER_CHOICE_NAMES, ChatFields, ChoiceFields
 from lmshard.encode.text import TextEncoder
 from lmshard.errors import LmshardError
@@ -172,7 +172,7 @@ class _TokensKind(RecordKind):
     own_options = ("ids_field",)
 
     def columns(self, recipe: TokenizeRecipe) -> tuple[str, ...]:
-        return (recipe.ids_field or IDS, *BESIDE_IDS)
+        return columns_for(recipe.ids_field or IDS)
 
     def framed_by(self, options: TokenizeOptions, templates: Templates) -> tuple[str, ...]:
         """Ids are mostly framed already, so nothing is added unless a flag asks for it."""

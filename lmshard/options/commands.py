@@ -103,6 +103,7 @@ class Sizes:
     """How work is divided. None of this changes the bytes; tests shrink it to reach what only size reaches."""
 
     unit_bytes: int | None = None  # None: from the corpus and the workers
+    block_bytes: int | None = None  # of a file that is read from the front. None: from the place and the workers
     part_tokens: int = 32 << 20
     part_documents: int = 1 << 19
     run_tokens: int = 64 << 20  # that one shuffle task sorts

@@ -1,27 +1,26 @@
 """Many files read as one long array."""
 
 import itertools
-import os
-import threading
-import weakref
+import time
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lmshard.format.layout import Array
-from lmshard.storage.mapping import will_need
+from lmshard.read.map_budget import budget
+from lmshard.storage.mapping import Stored, where_stored, will_need
 from lmshard.storage.remote.array import Items
+from lmshard.storage.unmapped import read_ranges
 
 Span = tuple[int, int, int]  # a file's number, and a range within it
+_UnmappedRow = tuple[int, int, int]  # a place among a batch's pieces, a file's number, and the row's start within it
 
-# For the whole process. Linux allows 65,530 maps, and page tables grow to 0.2% of the bytes mapped.
-_MAX_MAPS = 16_384
-_MAX_MAPPED_BYTES = 256 << 30
-_MOST_COUNTED_BYTES = 4 << 30  # of one file, or a huge one would be mapped again for each row
-_FAULT_BYTES = 48 << 10  # a longer row is worth a system call, to be fetched in one read and not page by page
+# Rows that took longer than this came from a disk or a network. The next batch's are then asked for all at once, which
+# costs a system call each, and saves waiting for one after another.
+_WARM_ROW_SECONDS = 25e-6
+_WARM_BYTES_A_SECOND = 1e9
 
 
 class Stream:
@@ -42,6 +41,8 @@ class Stream:
         self._scattered = scattered
         self._arrays: dict[int, Array] = {}
         self._buffers: dict[int, memoryview] = {}  # of the same files: these slice and join twice as fast
+        self._stored: dict[int, Stored] = {}  # of scattered files, whose rows are read from there once the map is gone
+        self._is_cold = scattered
 
     def __len__(self) -> int:
         return self.edges[-1]
@@ -79,59 +80,54 @@ class Stream:
 
     def gather(self, starts: Sequence[int], width: int) -> Array:
         """A read-only row of `width` items from each start, with zeros past the end of the stream."""
+        began = time.perf_counter()
         edges, buffers = self.edges, self._buffers
         pieces: list[Any] = []
+        unmapped: list[_UnmappedRow] = []
         for start in starts:
             number = bisect_right(edges, start) - 1
-            if start + width <= edges[number + 1]:
-                low = start - edges[number]
-                pieces.append((buffers.get(number) or self.file(number).data)[low : low + width])
-            else:
+            low = start - edges[number]
+            if start + width > edges[number + 1]:
                 pieces += self.views(start, start + width)
                 pieces.append(np.zeros(max(0, start + width - len(self)), self.dtype))
-        if self._scattered and width * self.dtype.itemsize > _FAULT_BYTES:
-            for piece in pieces:
+            elif buffer := buffers.get(number):
+                pieces.append(buffer[low : low + width])
+            elif number in self._stored:
+                unmapped.append((len(pieces), number, low))
+                pieces.append(b"")
+            else:
+                pieces.append(self._map(number, for_rows=True).data[low : low + width])
+        if self._is_cold:
+            for piece in filter(len, pieces):
                 will_need(np.asarray(piece))
-        return np.frombuffer(b"".join(pieces), self.dtype).reshape(len(starts), width)
+        if unmapped:
+            self._fill(pieces, unmapped, width)
+        data = b"".join(pieces)
+        if self._scattered:
+            warm_seconds = len(starts) * _WARM_ROW_SECONDS + len(data) / _WARM_BYTES_A_SECOND
+            self._is_cold = time.perf_counter() - began > warm_seconds
+        return np.frombuffer(data, self.dtype).reshape(len(starts), width)
 
-    def _map(self, number: int) -> Array:
+    def _fill(self, pieces: list[Any], rows: list[_UnmappedRow], width: int) -> None:
+        item_bytes = self.dtype.itemsize
+        ranges = [(self._stored[number], low * item_bytes) for _, number, low in rows]
+        found: list[Any] | None = read_ranges(ranges, width * item_bytes, self._is_cold)
+        if found is None:  # opening the files again says what is wrong, or finds that their bytes are the same
+            found = [self._map(number, for_rows=True)[low : low + width] for _, number, low in rows]
+        for (place, _, _), data in zip(rows, found):
+            pieces[place] = data
+
+    def _map(self, number: int, for_rows: bool = False) -> Array:
         array = self._open_file(number)[:]
+        stored = where_stored(array) if for_rows and self._scattered else None
+        if stored:
+            self._stored[number] = stored
         self._arrays[number] = array
         self._buffers[number] = array.data
-        _budget.add(_Mapped(weakref.ref(self), number, min(array.nbytes, _MOST_COUNTED_BYTES)))
+        budget.add(self, number, array.nbytes, is_optional=stored is not None)
         return array
 
     def let_go(self, number: int) -> None:
         """The file stays mapped only for as long as a caller holds a view of it."""
         self._arrays.pop(number, None)
         self._buffers.pop(number, None)
-
-
-class _Mapped(NamedTuple):
-    stream: "weakref.ref[Stream]"
-    number: int
-    size: int
-
-
-class _MapBudget:
-    """Lets go of the oldest maps when the process has too many."""
-
-    def __init__(self) -> None:
-        self._oldest_first: deque[_Mapped] = deque()
-        self._bytes = 0
-        self._lock = threading.Lock()
-        release = self._lock.release
-        os.register_at_fork(before=self._lock.acquire, after_in_parent=release, after_in_child=release)
-
-    def add(self, mapped: _Mapped) -> None:
-        with self._lock:
-            self._oldest_first.append(mapped)
-            self._bytes += mapped.size
-            while len(self._oldest_first) > _MAX_MAPS or self._bytes > _MAX_MAPPED_BYTES:
-                oldest = self._oldest_first.popleft()
-                self._bytes -= oldest.size
-                if (stream := oldest.stream()) is not None:
-                    stream.let_go(oldest.number)
-
-
-_budget = _MapBudget()

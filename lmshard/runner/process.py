@@ -12,13 +12,14 @@ from contextlib import contextmanager
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM}
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def become_driver() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's polite end is cleaned up after too
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     use_no_thread_pools()
+    keep_freed_memory()
     # Most objects are modules and tokenizers, which last. Searching them for cycles costs a short run 0.1 s.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
@@ -50,6 +51,7 @@ def keep_freed_memory() -> None:
     if hasattr(libc, "mallopt"):
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.mallopt(_M_TOP_PAD, 16 << 20)
 
 
 def how_it_ended(exit_code: int) -> str:

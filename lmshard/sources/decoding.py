@@ -45,11 +45,11 @@ def peek(chunks: Chunks, size: int = HEAD_BYTES) -> tuple[bytes, Chunks]:
     except BrokenFile as error:
         if not count:
             raise
-        chunks = _failing(error)  # raise it when the reader gets this far, and so knows which line it falls on
+        chunks = failing(error)  # raise it when the reader gets this far, and so knows which line it falls on
     return b"".join(seen), itertools.chain(seen, chunks)
 
 
-def _failing(error: BrokenFile) -> Chunks:
+def failing(error: BrokenFile) -> Chunks:
     yield from ()  # makes this a generator, so that nothing is raised until it is read
     raise error
 
@@ -71,7 +71,11 @@ def _whole_output(frame: Any, data: bytes) -> Chunks:
 
 
 def _gzip_frame() -> Any:
-    return zlib.decompressobj(_GZIP_WINDOW)
+    try:
+        from isal import isal_zlib  # three times as fast, but not built for every processor
+    except ImportError:
+        return zlib.decompressobj(_GZIP_WINDOW)
+    return isal_zlib.decompressobj(_GZIP_WINDOW)
 
 
 def _zstd_frame() -> Any:
@@ -112,6 +116,29 @@ def _in_steps(chunks: Chunks, step: int) -> Chunks:
 
 def decompress(chunks: Chunks, codec: str) -> Chunks:
     """Every member or frame, each checked to its end."""
+    return _gathered(_frames_output(chunks, codec))
+
+
+def _gathered(chunks: Chunks) -> Chunks:
+    """Small chunks joined, since each costs its readers as much as a large one."""
+    held: list[bytes] = []
+    size = 0
+    try:
+        for chunk in chunks:
+            held.append(chunk)
+            size += len(chunk)
+            if size >= HEAD_BYTES:
+                yield b"".join(held)
+                held, size = [], 0
+    except BrokenFile:
+        if held:
+            yield b"".join(held)  # so that the fault is reported at the right line
+        raise
+    if held:
+        yield b"".join(held)
+
+
+def _frames_output(chunks: Chunks, codec: str) -> Chunks:
     _, new_frame, output, most_input = _CODECS[codec]
     frame = None
     for data in _in_steps(chunks, most_input):

@@ -30,7 +30,7 @@ def find_on_hub(name: str, subset: str | None, split: str, revision: str | None,
     """The files of a split, pinned to a commit."""
     datasets = _datasets()
     try:
-        builder = datasets.load_dataset_builder(name, subset, revision=revision)
+        builder = datasets.load_dataset_builder(name, subset, revision=revision, **_no_scripts())
         if builder.name == "cache":
             raise ConnectionError("the hub did not answer, and a cached copy may be of another version")
         files = builder.config.data_files
@@ -40,7 +40,7 @@ def find_on_hub(name: str, subset: str | None, split: str, revision: str | None,
             )
         if _reads_natively(builder, files[split]):
             return [_hub_file(url, download) for url in files[split]]
-        commit = builder.base_path.partition("@")[2].partition("/")[0]  # from hf://datasets/owner/name@commit/...
+        commit = _COMMIT.findall(builder.base_path)[0]
         subset = builder.config.name
         shares = _stream(name, subset, split, commit).num_shards
     except Exception as error:  # `datasets` and the hub client raise dozens of kinds
@@ -63,7 +63,7 @@ def pin(url: str, commits: dict[str, str]) -> str:
             commits[revision] = _persistently(lambda: hub.HfApi().repo_info(**where)).sha
     except Exception as error:
         raise LmshardError(_explain(redact(url), error)) from None
-    repository = found.root.partition("@")[0]
+    repository = hub.constants.REPO_TYPES_URL_PREFIXES.get(found.repo_type, "") + found.repo_id
     return f"hf://{repository}@{commits[revision]}/{found.path_in_repo}".rstrip("/")
 
 
@@ -127,7 +127,12 @@ def _datasets() -> Any:
 
 
 def _stream(name: str, subset: str | None, split: str, commit: str) -> Any:
-    return _datasets().load_dataset(name, subset, split=split, revision=commit, streaming=True)
+    return _datasets().load_dataset(name, subset, split=split, revision=commit, streaming=True, **_no_scripts())
+
+
+def _no_scripts() -> dict[str, bool]:
+    """Before 4.0, `datasets` would offer to run a repository's code. Since then it complains of the argument."""
+    return {"trust_remote_code": False} if _datasets().__version__.startswith("3.") else {}
 
 
 def _reads_natively(builder: Any, urls: list[str]) -> bool:
@@ -204,7 +209,7 @@ def _explain(name: str, error: Exception) -> str:
     if isinstance(error, LmshardError):
         return str(error)
     text = str(error)
-    if text.startswith("Dataset scripts are no longer supported"):
+    if text.startswith(("Dataset scripts are no longer supported", f"Loading {name} requires you to execute")):
         return (
             f"{name} is a script dataset, which `datasets` no longer runs. Such a repository usually lists its files, "
             "as allenai/dolma does in urls/v1_7.txt: save the URLs in a file, one a line, and pass @that-file.txt."

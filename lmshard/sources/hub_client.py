@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from lmshard.sources.retry import RateLimited, retrying
 
@@ -21,8 +21,15 @@ def library() -> Any:
     import huggingface_hub.utils
 
     huggingface_hub.utils.disable_progress_bars()
-    huggingface_hub.set_client_factory(_patient_client)
-    os.register_at_fork(before=huggingface_hub.close_session)
+    if hasattr(huggingface_hub, "set_client_factory"):
+        from huggingface_hub.utils._http import default_client_factory
+
+        huggingface_hub.set_client_factory(lambda: _made_patient(default_client_factory()))
+        os.register_at_fork(before=huggingface_hub.close_session)
+    else:  # before 1.0, which transformers 4 needs, each process has a session of `requests`
+        from huggingface_hub.utils._http import _default_backend_factory
+
+        huggingface_hub.configure_http_backend(lambda: _made_patient(_default_backend_factory()))
     return huggingface_hub
 
 
@@ -50,17 +57,14 @@ def _match_file(url: str) -> re.Match[str] | None:
     return _FILE_PATH.match(url[len(prefix) :])
 
 
-def _patient_client() -> Any:
-    from huggingface_hub.utils._http import default_client_factory
-
-    client = default_client_factory()
+def _made_patient(client: Any) -> Any:
     send = client.send
 
     def send_once(request: Any, options: dict[str, Any]) -> Any:
         response = send(request, **options)
         if response.status_code == _TOO_MANY_REQUESTS:
             response.close()
-            raise RateLimited(response.url.host, response.headers)
+            raise RateLimited(urlsplit(str(response.url)).hostname or "the hub", response.headers)
         return response
 
     def send_patiently(request: Any, **options: Any) -> Any:

@@ -3,10 +3,12 @@
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from lmshard.sources import decoding, json_wrapper, names, sniff
 from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
+from lmshard.sources.blocks import JsonLines
 from lmshard.sources.delimited import read_delimited
 from lmshard.sources.dumps import describe_dump
 from lmshard.sources.inputs import Input, Unit
@@ -19,6 +21,18 @@ from lmshard.sources.wet import read_wet
 from lmshard.sources.where.sieve import Sieve
 
 _MOST_LAYERS = 3  # of compression, one inside another
+
+
+class _Content(NamedTuple):
+    """A file with its compression and encoding undone."""
+
+    form: str
+    head: bytes
+    chunks: decoding.Chunks  # from its start
+    stored_as_is: bool = False
+    divisible: bool = False
+    bom: int = 0  # the bytes of a byte-order mark, which `chunks` lacks
+    wrapper: json_wrapper.Wrapper | None = None
 
 
 class Records:
@@ -36,7 +50,6 @@ class Records:
         self._peek = peek
         self.sieve = Sieve(reading) if reading.where else None
         self.format: str | None = None
-        self._divisible = False
         # Parquet and Arrow are not read from front to back, so their progress is kept as a share of the file.
         self._share: float | None = None
 
@@ -63,33 +76,41 @@ class Records:
                 return batch.values[:100]
         return []
 
-    def _batches(self) -> Iterator[RecordBatch]:
-        item, unit, reading = self._item, self._unit, self._reading
-        sieve = self.sieve
-        sift = sieve.sift if sieve else None
+    def json_lines(self) -> JsonLines | None:
+        """The text of a whole file, for a caller who divides it. If it is of another format, iterate instead."""
+        self._raw.require_unchanged()
+        content = self._content
+        if content is None or content.form != "jsonl":
+            return None
+
+        def chunks() -> decoding.Chunks:
+            yield from content.chunks
+            self._raw.require_unchanged()
+
+        return JsonLines(content.head, chunks(), self._may_be_one_object)
+
+    @property
+    def _may_be_one_object(self) -> bool:
+        return not self._unit.start and "jsonl" not in (self._reading.format, names.suggested_format(self._item.name))
+
+    @cached_property
+    def _content(self) -> _Content | None:
+        """None if the file cannot be divided, and so is all its first unit's."""
+        item, reading = self._item, self._reading
         head, chunks = decoding.peek(self._raw.chunks(), decoding.MAGIC_BYTES)
         if not head and names.is_compressed(item.name):
             raise BrokenFile("the file is empty, which no compressed file is. Fetch it again, or remove it")
         stored_as_is = item.seekable and not decoding.compression(head)
-        if unit.start and not stored_as_is:
-            return
+        if self._unit.start and not stored_as_is:
+            return None
         for _ in range(_MOST_LAYERS):
             if codec := decoding.compression(head):
                 head, chunks = decoding.peek(decoding.decompress(chunks, codec), decoding.MAGIC_BYTES)
         head, chunks = decoding.peek(chunks)
         if form := sniff.binary_format(head):
-            self.format = form
-            self._divisible = stored_as_is and form == "parquet"
-            if self._divisible or not unit.start:
-                yield from self._columnar(form, None if stored_as_is else chunks)
-            return
+            return _Content(form, head, chunks, stored_as_is, divisible=stored_as_is and form == "parquet")
         if sniff.is_warc(head):
-            self.format = "wet"
-            if reading.columns:
-                raise BrokenFile("this is a web crawl, which has no fields. Leave it out, or pass --kind text")
-            if not unit.start:
-                yield from read_wet(chunks, sift)
-            return
+            return _Content("wet", head, chunks)
         encoding, bom = decoding.text_encoding(head, reading.encoding)
         head, chunks = decoding.peek(decoding.to_utf8(chunks, encoding, bom))
         head = head[: decoding.HEAD_BYTES]
@@ -99,29 +120,46 @@ class Records:
             wrapper, chunks = self._wrapper(head, chunks, form)
         if wrapper:
             form = "json"
-        self.format = form
-        self._divisible = stored_as_is and form == "jsonl" and encoding == "utf-8"
-        if unit.start and not self._divisible:
+        divisible = stored_as_is and form == "jsonl" and encoding == "utf-8"
+        return _Content(form, head, chunks, stored_as_is, divisible, bom, wrapper)
+
+    def _batches(self) -> Iterator[RecordBatch]:
+        content, reading, sieve = self._content, self._reading, self.sieve
+        if content is None:
             return
-        if wrapper:
-            yield from json_wrapper.read_wrapped(chunks, wrapper, sift)
+        form, head, chunks = content.form, content.head, content.chunks
+        self.format = form
+        if form == "wet" and reading.columns:
+            raise BrokenFile("this is a web crawl, which has no fields. Leave it out, or pass --kind text")
+        if self._unit.start and not content.divisible:
+            return
+        sift = sieve.sift if sieve else None
+        if form in ("parquet", "arrow"):
+            yield from self._columnar(content)
+        elif form == "wet":
+            yield from read_wet(chunks, sift)
+        elif content.wrapper:
+            yield from json_wrapper.read_wrapped(chunks, content.wrapper, sift)
         elif form in ("json", "jsonl"):
             if form == "jsonl":
-                batches = read_jsonl(head, self._unit_lines(chunks, bom), reading, sift)
+                batches = read_jsonl(head, self._unit_lines(content), reading, sift)
             else:
                 batches = select_all(read_json(chunks), reading, may_need_repair=True, sift=sift)
-            is_lines = unit.start or "jsonl" in (reading.format, names.suggested_format(item.name))
-            yield from batches if is_lines else json_wrapper.noting_unread_list(batches, head, reading)
+            yield from json_wrapper.noting_unread_list(batches, head, reading) if self._may_be_one_object else batches
         elif form != "text":
-            batches = read_delimited(chunks, form, item.name, reading)
+            batches = read_delimited(chunks, form, self._item.name, reading)
             yield from select_all(batches, reading, sift=sieve.sift_cells if sieve else None)
-        elif reading.text_field and not reading.format and names.suggested_format(item.name) != "text":
-            raise BrokenFile("this looks like plain text, which has no --text-field. Name its format with --format")
-        elif reading.columns is None:
-            dump = None if reading.separator else describe_dump(head, names.suggested_format(item.name))
-            yield from read_text(chunks, reading.separator, dump, sieve.sift_texts if sieve else None)
         else:
+            yield from self._plain_text(content)
+
+    def _plain_text(self, content: _Content) -> Iterator[RecordBatch]:
+        reading, suggested = self._reading, names.suggested_format(self._item.name)
+        if reading.text_field and not reading.format and suggested != "text":
+            raise BrokenFile("this looks like plain text, which has no --text-field. Name its format with --format")
+        if reading.columns is not None:
             raise BrokenFile("this is plain text, which has no fields. Leave it out, or pass --kind text")
+        dump = None if reading.separator else describe_dump(content.head, suggested)
+        return read_text(content.chunks, reading.separator, dump, self.sieve.sift_texts if self.sieve else None)
 
     def _wrapper(
         self, head: bytes, chunks: decoding.Chunks, form: str
@@ -139,28 +177,29 @@ class Records:
                 return None, chunks
         return wrapper, chunks
 
-    def _unit_lines(self, chunks: decoding.Chunks, bom: int) -> Iterator[list[bytes]]:
-        """The lines that begin in this unit. `chunks` is the whole file, less `bom` bytes of byte-order mark."""
+    def _unit_lines(self, content: _Content) -> Iterator[list[bytes]]:
+        """The lines that begin in this unit."""
         start, stop = self._unit.start, self._unit.stop
         if start:
             # Begin one byte early: if that byte ends a line, the line after it is this unit's.
             within = None if stop is None else stop - start + 1
             return line_batches(self._raw.chunks(start - 1), skip_first=True, within=within)
-        if self._divisible and stop:
-            return line_batches(chunks, within=max(1, stop - bom))
-        return line_batches(chunks)
+        if content.divisible and stop:
+            return line_batches(content.chunks, within=max(1, stop - content.bom))
+        return line_batches(content.chunks)
 
-    def _columnar(self, form: str, chunks: decoding.Chunks | None) -> Iterator[RecordBatch]:
-        """These formats need random access. A file without it comes as `chunks`, which go to a temporary file."""
+    def _columnar(self, content: _Content) -> Iterator[RecordBatch]:
+        """These formats need random access. A file without it is copied to a temporary file."""
         from lmshard.sources.columnar import read_columnar, read_outline
 
+        form = content.form
         with ExitStack() as stack:
-            if chunks is None:
+            if content.stored_as_is:
                 file: Any = stack.enter_context(self._raw.open())
             else:
                 file = stack.enter_context(tempfile.TemporaryFile())
-                file.writelines(chunks)
-            unit = self._unit if self._divisible else Unit([self._item])
+                file.writelines(content.chunks)
+            unit = self._unit if content.divisible else Unit([self._item])
             self._share = 0.0
 
             def advance(share: float) -> None:

@@ -10,6 +10,8 @@ _SMALLEST = 1 << 18
 _LARGEST = 128 << 20
 _SMALLEST_REMOTE = 16 << 20  # each unit fetches its file's head or footer again
 _UNITS_A_WORKER = 16
+_SHORT = 16 << 20  # a larger unit must also be a small share of the run, which may end with it alone
+_UNITS_IN_A_LONG_RUN = 512
 _MOST_UNITS = 200_000
 _MOST_FILES = 256
 _MOST_CUTS = 8  # each share of a row group decodes the shares before it too
@@ -18,7 +20,8 @@ _MOST_CUTS = 8  # each share of a row group decodes the shares before it too
 def unit_size(inputs: Sequence[Input], workers: int) -> int:
     """Small enough to keep every worker busy, and large enough that the driver's list stays short."""
     total = sum(item.size or 0 for item in inputs)
-    preferred = min(total // (_UNITS_A_WORKER * workers), _LARGEST)
+    short_enough = max(total // _UNITS_IN_A_LONG_RUN, _SHORT)
+    preferred = min(total // (_UNITS_A_WORKER * workers), short_enough, _LARGEST)
     return max(preferred, _SMALLEST, total // _MOST_UNITS)
 
 

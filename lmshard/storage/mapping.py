@@ -8,7 +8,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,17 +21,32 @@ _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _FAILED = ctypes.c_void_p(-1).value
 
 
+class Stored(NamedTuple):
+    """Where a mapped array lies, so that it can be read without a map."""
+
+    path: str
+    offset: int
+    stamp: tuple[int, int, int]  # of the file when it was mapped
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class _Map:
     """Owns a mapping, which lasts as long as any array that views it."""
 
-    def __init__(self, address: int, size: int) -> None:
+    def __init__(self, address: int, size: int, stored: Stored) -> None:
+        self.address = address
+        self.stored = stored
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
 
 
 def map_file(path: str, scattered: bool) -> NDArray[np.uint8]:
     with open(path, "rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
+        status = os.fstat(file.fileno())
+        size = status.st_size
         if size == 0:  # which the kernel refuses to map
             return np.empty(0, np.uint8)
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
@@ -39,7 +54,17 @@ def map_file(path: str, scattered: bool) -> NDArray[np.uint8]:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
     if scattered:  # or read-ahead would fetch megabytes for each small piece
         _libc.madvise(address, size, mmap.MADV_RANDOM)
-    return np.asarray(_Map(address, size))
+    return np.asarray(_Map(address, size, Stored(path, 0, stamp_of(status))))
+
+
+def where_stored(array: NDArray[Any]) -> Stored | None:
+    """None unless it is a contiguous view of a map."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not isinstance(owner, _Map) or not array.flags.c_contiguous:
+        return None
+    return owner.stored._replace(offset=array.ctypes.data - owner.address)
 
 
 def will_need(array: NDArray[Any]) -> None:

@@ -85,3 +85,18 @@ def test_append_dedup_and_where(tokenize, tmp_path):
     out = tokenize(source("a.jsonl", [1, 2, 2, 9]), *TOKENS, "--dedup", "--where", "n < 9").path
     assert ids(tokenize(source("b.jsonl", [3, 1, 9]), "--append", out=out)) == [[1, 1], [2, 2], [3, 3]]
     assert "has the field 'input_ids'" in tokenize.error(write_jsonl(tmp_path / "c.jsonl", ["text"]), *TOKENS)
+
+
+@pytest.mark.parametrize("field", ["x.input_ids", "chosen_input_ids"])
+def test_labels_and_masks_are_found_beside_a_named_field(tokenize, tmp_path, field):
+    own = {"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "attention_mask": [1, 1, 0]}
+    record = {"x": own} if "." in field else {f"chosen_{name}": value for name, value in own.items()}
+    pq.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")
+    for source in (tmp_path / "a.parquet", write_jsonl(tmp_path / "a.jsonl", [record])):
+        data = tokenize(source, "--ids-field", field, "--val-tokens", 0)
+        assert (ids(data), masks(data)) == ([[5, 6]], [[0, 1]])
+
+
+def test_a_marker_that_is_there_is_not_added(tokenize, tmp_path):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": each} for each in ([3, 5, 0], [5, 0], [3, 5], [5])])
+    assert ids(tokenize(source, *TOKENS, "--eos", "--bos-token", "<s>")) == [[3, 5, 0]] * 4

@@ -9,7 +9,8 @@ import pytest
 
 import lmshard
 from lmshard import LmshardError, Loader
-from lmshard.read import stream
+from lmshard.read import map_budget, stream
+from lmshard.storage import mapping
 from tests.support import decoded, write_bare
 
 
@@ -103,9 +104,44 @@ print(sorted({name.split(".")[0] for name in sys.modules if name[0] != "_"} - sy
 
 
 def test_maps_are_let_go_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "_MAX_MAPS", 3)
+    monkeypatch.setattr(map_budget, "_MAX_MAPS", 3)
+    monkeypatch.setattr(stream, "budget", map_budget._MapBudget())
     tokens = lmshard.open(write_bare(tmp_path, np.arange(200).reshape(20, 10), first=1)).tokens()
     held = tokens[:5]
     assert (tokens[:].tolist(), held.tolist()) == (list(range(200)), [0, 1, 2, 3, 4])
     with open("/proc/self/maps") as maps:
         assert maps.read().count(str(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("source", ["dataset", "chat_dataset"])
+def test_past_the_limit_rows_are_read_with_no_new_map(request, monkeypatch, source):
+    def loader():
+        return Loader(path, 16, 40, epochs=2, isolate_documents=True)
+
+    path = request.getfixturevalue(source).path
+    expected = [{name: values.tolist() for name, values in batch.items()} for batch in loader()]
+    shards = len(os.listdir(path / "shards"))
+    monkeypatch.setattr(map_budget, "_MAX_MAPS", shards)  # which the indexes take
+    monkeypatch.setattr(stream, "budget", map_budget._MapBudget())
+    mapped, map_file = [], mapping.map_file
+    monkeypatch.setattr(mapping, "map_file", lambda *arguments: mapped.append(arguments) or map_file(*arguments))
+    assert [{name: values.tolist() for name, values in batch.items()} for batch in loader()] == expected
+    assert len(mapped) < 20 * shards < 40 * len(expected) / 10
+
+
+@pytest.mark.parametrize("change", ["touched", "written over", "removed"])
+def test_a_file_that_changes_after_its_map_is_gone(dataset, tmp_path, monkeypatch, change):
+    monkeypatch.setattr(map_budget, "_MAX_MAPS", 0)
+    path = shutil.copytree(dataset.path, tmp_path / "copy")
+    loader = Loader(path, 4, 500)
+    first = next(loader)["input_ids"]
+    loader.seek(0)
+    for file in (path / "shards").iterdir():
+        if change == "written over":
+            np.load(file, mmap_mode="r+")[:] = 7
+        os.remove(file) if change == "removed" else os.utime(file, (1, 1))
+    if change == "touched":
+        assert np.array_equal(next(loader)["input_ids"], first)
+    else:
+        with pytest.raises(LmshardError, match="opened"):
+            next(loader)

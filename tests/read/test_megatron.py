@@ -124,3 +124,23 @@ def test_other_refusals(tmp_path):
     assert "a.idx" in run("inspect", tmp_path, code=1).stderr
     negative = build(tmp_path / "b", [[1, -100]], np.int32)
     assert "no token ids" in run("pack", negative, "-o", tmp_path / "p", "--seq-len", 8, code=1).stderr
+
+
+@pytest.mark.parametrize(("dtype", "number"), [(np.int32, -100), (np.int16, 40_000), (np.int64, 1 << 33)])
+def test_numbers_that_are_no_ids_are_not_served(tmp_path, dtype, number):
+    prefix = build(tmp_path / "a", [[1, 2, number, 4, 5]], dtype)
+    with pytest.raises(lmshard.LmshardError, match="no token ids"):
+        next(lmshard.Loader(prefix, 4))
+
+
+def test_an_offset_that_disagrees_with_the_lengths(tmp_path):
+    prefix = build(tmp_path / "a", [list(range(1, 9))] * 9)
+    data = bytearray(Path(f"{prefix}.idx").read_bytes())
+    sequences = int.from_bytes(data[18:26], "little")
+    np.frombuffer(data, "<i8", sequences, 34 + 4 * sequences)[sequences // 2] += 2
+    Path(f"{prefix}.idx").write_bytes(data)
+    with pytest.raises(lmshard.LmshardError, match="is damaged"):
+        list(lmshard.Loader(prefix, 8, epochs=1, isolate_documents=True))
+    os.remove(f"{prefix}.idx")
+    with pytest.raises(lmshard.LmshardError, match=r"a\.idx is missing"):
+        lmshard.open(prefix)

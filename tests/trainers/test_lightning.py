@@ -29,12 +29,14 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(data, checkpoint=None, saving=(), **limits):
+def fit(data, checkpoint=None, saving=(), save_after=None, **limits):
     model = Model()
     callbacks = [ModelCheckpoint("saved", save_top_k=-1, **when) for when in saving]
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = L.Trainer(accelerator="cpu", callbacks=callbacks, enable_checkpointing=bool(saving), **quiet, **limits)
     trainer.fit(model, data, ckpt_path=checkpoint)
+    if save_after:
+        trainer.save_checkpoint(save_after)
     return model.seen
 
 
@@ -86,3 +88,25 @@ def test_a_run_that_reached_max_steps_can_be_extended():
     first = fit(lmshard.torch.Loader("out", 128, 8), saving=[{"filename": "last"}], max_steps=3)
     second = fit(lmshard.torch.Loader("out", 128, 8), "saved/last.ckpt", max_steps=7)
     assert first + second == batches(lmshard.Loader("out", 128, 8), 7)
+
+
+def test_a_checkpoint_after_fit_and_reloaded_loaders():
+    shards = recipe("Lightning")["Shards"]
+    seen = fit(shards(), max_steps=3, save_after="a.ckpt")
+    seen += fit(shards(), "a.ckpt", max_steps=12, limit_train_batches=3, reload_dataloaders_every_n_epochs=1)
+    assert seen == batches(lmshard.Loader("out", 128, 8), 12)
+
+
+@pytest.mark.parametrize(("saving", "batch_size"), [({}, 2), ({"every_n_train_steps": 3}, 5)])
+def test_an_epoch_that_lightning_cuts_short_is_finished_in_its_next(tmp_path, saving, batch_size):
+    class Shards(recipe("Lightning")["Shards"]):
+        def __init__(self, batch_size):
+            super().__init__()
+            self.loader = lmshard.torch.Loader(data, 10, batch_size, epochs=1)
+
+    data = counting(tmp_path / "data", 161)
+    seen = fit(Shards(2), saving=[{"filename": "last", **saving}], max_steps=3)
+    with pytest.warns(lmshard.LmshardWarning, match="10 samples are left"):
+        seen += fit(Shards(batch_size), "saved/last.ckpt", max_epochs=3)
+    rows = [row for batch in seen for row in batch if any(row)]
+    assert rows == batches(lmshard.Loader(data, 10, 32), 1)[0]

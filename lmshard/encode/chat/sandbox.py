@@ -1,4 +1,4 @@
-"""transformers' sandbox for chat templates, made to count what a template does against a Budget.
+"""The sandbox for chat templates, made to count what a template does against a Budget.
 
 Every pass of a loop and every call is a step. Every value that a template builds is measured, and so is its output.
 """
@@ -11,11 +11,11 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context, Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from lmshard.encode.chat import growth
 from lmshard.encode.chat.budget import DEPTH, Budget, Runaway, size_of
+from lmshard.encode.chat.environment import TemplateEnvironment
 
 # These filters pick from their input, so they need no measuring.
 _PICKING = {
@@ -29,22 +29,14 @@ class TooDeep(Runaway):
     """Either the template never stops calling itself, or it follows a record that is nested very deeply."""
 
 
-class BoundedSandbox(ImmutableSandboxedEnvironment):
+class BoundedSandbox(TemplateEnvironment):
     intercepted_binops = frozenset({"*", "**", "%"})
 
     def __init__(self, budget: Budget) -> None:
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
-        # transformers caches this environment, so it is copied and never changed. It is not given the real template,
-        # since compiling works out constants such as 'x' * 10**10.
-        theirs = _compile_jinja_template("").environment
-        extensions = [type(extension) for extension in theirs.extensions.values()]
-        super().__init__(trim_blocks=theirs.trim_blocks, lstrip_blocks=theirs.lstrip_blocks, extensions=extensions)
+        super().__init__()
         self.code_generator_class = _CountingGenerator
         self.budget = budget
-        self.globals = dict(theirs.globals)
-        self.tests = dict(theirs.tests)
-        self.filters = {name: self._counted(name, function) for name, function in theirs.filters.items()}
+        self.filters = {name: self._counted(name, function) for name, function in self.filters.items()}
         self._depth = 0
         self._safe_attributes: set[tuple[type, str]] = set()
 

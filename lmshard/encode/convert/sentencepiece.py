@@ -46,8 +46,8 @@ def convert_sentencepiece(path: Path) -> Converted:
 
 def _refuse(cause: str) -> NoReturn:
     raise Inexact(
-        f"{cause}. For sentencepiece's ids, encode with it and pass the ids with --kind tokens. For those of "
-        "transformers, which may differ, pass the model's hub name or tokenizer.json"
+        f"{cause}. Pass the model's hub name or tokenizer.json, for the ids of transformers, which may differ. To keep "
+        "sentencepiece's, encode with it, and add --kind tokens or save the ids as NAME_i_1_t_COUNT.npy for the loader"
     )
 
 

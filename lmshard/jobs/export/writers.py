@@ -63,9 +63,8 @@ def _write_megatron_index(file: BinaryIO, shards: list[KeptShard], dtype: np.dty
 
 def write_llmc(export: SplitExport) -> None:
     if export.dataset.dtype != np.uint16:
-        raise LmshardError(
-            f"llm.c's tokens are uint16, and these are {export.dataset.dtype}. Export as megatron or datatrove."
-        )
+        remedy = "Export as megatron or datatrove" if export.dataset.manifest else "Give the files to a loader instead"
+        raise LmshardError(f"llm.c's tokens are uint16, and these are {export.dataset.dtype}. {remedy}.")
     for number, shards in enumerate(_llmc_files(export), 0 if export.split.name == "val" else 1):
         tokens = sum(shard.tokens for shard in shards)
         if tokens > llmc.MOST_TOKENS:

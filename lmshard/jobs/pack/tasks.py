@@ -20,6 +20,7 @@ from lmshard.jobs.pack.placement import Placement, place
 from lmshard.jobs.pack.source import source_manifest
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclusion import Excluded
+from lmshard.read.foreign.ids import require_token_ids
 from lmshard.read.order import derive_key
 from lmshard.read.split import Split
 from lmshard.read.stream import Stream
@@ -176,8 +177,8 @@ class WriteRows(Struct, frozen=True):
 
     def _converted(self, tokens: Array, dtype: np.dtype[Any]) -> Array:
         """Another trainer's files may have another type."""
-        if tokens.dtype != dtype and (tokens.min() < 0 or tokens.max() > np.iinfo(np.int32).max):
-            raise LmshardError(f"{self.source.path} holds numbers that are no token ids. Name another dataset.")
+        if tokens.dtype != dtype:
+            require_token_ids(tokens, self.source.path)
         return tokens.astype(dtype, copy=False)
 
     def _pieces(self, size: int) -> tuple[Array, Array]:

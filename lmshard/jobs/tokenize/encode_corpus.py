@@ -18,6 +18,7 @@ from lmshard.format.manifest import Accounting, Choice, EngineEntry
 from lmshard.jobs.commit import publish
 from lmshard.jobs.ownership import OwnedFiles
 from lmshard.jobs.tokenize.digests import DigestTable
+from lmshard.jobs.tokenize.encode_blocks import EncodeInBlocks
 from lmshard.jobs.tokenize.encode_unit import EncodeUnit, Limits, UnitSummary
 from lmshard.jobs.tokenize.ledger import EngineMismatch, Ledger
 from lmshard.jobs.tokenize.parts import PartStore, Slice, part_names
@@ -31,6 +32,7 @@ from lmshard.sources.where.rejections import FILTERED
 
 _SMALLEST_PART = 1 << 20
 _WAVE_GROWTH = 16
+_HUGE_FILE = 1 << 30  # stored bytes; a larger file that cannot be divided is resumed block by block
 
 
 class Corpus(Struct):
@@ -140,6 +142,7 @@ class _CorpusEncoder:
             else:
                 unit_limits, wave = Limits(), units
             assignments = [self._assignment(file_base + first, unit, unit_limits) for first, unit in wave]
+            assignments = self._with_blocks(assignments)
             results = self._stages.run(stage, assignments, UnitSummary, _stopped, self._preload)
             with closing(results):
                 for summary, (first, unit) in zip(results, wave):
@@ -173,6 +176,25 @@ class _CorpusEncoder:
             validation=self._validation,
         )
         return Assignment(work, max(1, unit.size), key, here=unit.inputs[0].pipe, subject=_files_of(unit))
+
+    def _with_blocks(self, assignments: list[Assignment]) -> list[Assignment]:
+        """A whole file that is much of the work gets its share of the local workers."""
+        stages, block_bytes = self._stages, self._plan.options.sizes.block_bytes
+        total = sum(assignment.weight for assignment in assignments)
+
+        def changed(assignment: Assignment) -> Assignment:
+            work = assignment.work
+            assert isinstance(work, EncodeUnit)
+            item, *others = work.unit.inputs
+            if others or item.stream or work.unit.stop is not None:
+                return assignment
+            share = 1 if item.pipe else assignment.weight / total  # a pipe is read while nothing else runs
+            workers = max(1, round(share * stages.workers)) if stages.executor.shares_memory else 1
+            if workers == 1 and work.unit.size < _HUGE_FILE and not block_bytes:
+                return assignment
+            return assignment._replace(work=EncodeInBlocks(work, workers, block_bytes))
+
+        return list(map(changed, assignments))
 
     def _preload(self) -> None:
         load_encoder(str(self._tokenizer), self._settings, self._fast)

@@ -1,7 +1,7 @@
 """The task that reads one unit and writes its documents to parts."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import BinaryIO
 
@@ -20,10 +20,11 @@ from lmshard.jobs.tokenize.digests import DigestTable, without_validation
 from lmshard.jobs.tokenize.parts import FileEvent, PartStore, count_records, finish_part
 from lmshard.runner.task import Report
 from lmshard.sources.batches import BrokenFile, Reading, RecordBatch
+from lmshard.sources.blocks import BlockRecords
 from lmshard.sources.inputs import Unit
 from lmshard.sources.records import Records
 from lmshard.sources.selection import field_names
-from lmshard.sources.where.lacking import Lacking, LacksFields
+from lmshard.sources.where.lacking import Lacking, LacksFields, joined
 from lmshard.sources.where.rejections import MISFIT, count_reasons
 
 _SKIPPED_WITH_FIELD = ("blank", "null", "empty_answer", "in_validation")
@@ -41,6 +42,10 @@ class Limits(Struct, frozen=True):
     def bounded(self) -> bool:
         return self.documents is not None or self.tokens is not None
 
+    def are_met(self, documents: int, tokens_past_skip: int) -> bool:
+        enough_documents = self.documents is not None and documents >= self.skip + self.documents
+        return enough_documents or (self.tokens is not None and tokens_past_skip >= self.tokens)
+
     def after(self, skipped: int, documents: int, tokens: int) -> "Limits":
         """What is left."""
         return Limits(
@@ -56,6 +61,7 @@ class PartSummary(Struct, array_like=True, gc=False):
     documents: int
     events: dict[str, int]
     extra_documents: int = 0  # those after the first of each record
+    row_base: int = 0  # the unit's rows before the block that this part is of
 
 
 class FileSummary(Struct, array_like=True, gc=False):
@@ -66,6 +72,15 @@ class FileSummary(Struct, array_like=True, gc=False):
     format: str | None = None
     lacking: Lacking | None = None  # the fields of --where that no record has
     rejected_with_field: bool = False  # whether --where rejected a record that has the field
+
+    def add(self, later: "FileSummary") -> None:
+        self.rows += later.rows
+        self.with_field += later.with_field
+        self.without_field += later.without_field
+        self.format = later.format or self.format
+        self.fields = self.fields or later.fields
+        self.lacking = joined(self.lacking, later.lacking)
+        self.rejected_with_field |= later.rejected_with_field
 
 
 class Fault(Struct):
@@ -86,6 +101,7 @@ class UnitSummary(Struct, gc=False, omit_defaults=True):
     stopped_on_record: bool = False
     choice: Choice | None = None
     warnings: list[str] = []  # about no record in particular; the driver gives each once
+    met_limits: bool = False
 
 
 class EncodeUnit(Struct, frozen=True):
@@ -103,13 +119,19 @@ class EncodeUnit(Struct, frozen=True):
     validation: DigestTable | None = None  # documents to leave out
 
     def run(self, report: Report) -> UnitSummary:
+        sources = (Records(item, self.unit, self.reading) for item in self.unit.inputs)
+        return self.encode(sources, self.name, report)
+
+    def encode(
+        self, sources: Iterable[Records | BlockRecords], name: str, report: Callable[[int, int], None]
+    ) -> UnitSummary:
         """Faults are returned, not raised: only the driver knows whether they lie before the end of the run."""
         encoder = load_encoder(self.tokenizer, self.settings, self.fast)
         engine = AuditedEngine(encoder.engine)
         summary = UnitSummary(encoder.engine.name, encoder.engine.fallback, [], [], warnings=list(encoder.warnings))
-        with _PartWriter(self, summary.parts) as writer:
+        with _PartWriter(self, name, summary.parts) as writer:
             try:
-                for file, batch, bytes_read in self._batches(summary.files):
+                for file, batch, bytes_read in self._batches(sources, summary.files):
                     encoded = encoder.encode(batch.rows, batch.values, engine)
                     if self.validation:
                         encoded = without_validation(encoded, self.validation)
@@ -120,7 +142,8 @@ class EncodeUnit(Struct, frozen=True):
                     report(bytes_read, writer.tokens)
                     summary.stopped_on_record = self.stop_on_bad and any(is_bad(event.reason) for event in events)
                     summary.stopped_on_record |= any(event.reason in FATAL_REASONS for event in events)
-                    if summary.stopped_on_record or writer.has_enough:
+                    summary.met_limits = writer.has_enough
+                    if summary.stopped_on_record or summary.met_limits:
                         break
             except LacksFields as error:
                 summary.fault = Fault(str(error), lacking=error.lacking)
@@ -130,12 +153,13 @@ class EncodeUnit(Struct, frozen=True):
                 summary.fault = Fault("the fast engine differed from the reference on a document", mismatch=True)
         return summary
 
-    def _batches(self, files: list[FileSummary]) -> Iterator[tuple[int, RecordBatch, int]]:
+    def _batches(
+        self, sources: Iterable[Records | BlockRecords], files: list[FileSummary]
+    ) -> Iterator[tuple[int, RecordBatch, int]]:
         before = 0
-        for number, item in enumerate(self.unit.inputs):
+        for number, (item, records) in enumerate(zip(self.unit.inputs, sources)):
             file = FileSummary()
             files.append(file)
-            records = Records(item, self.unit, self.reading)
             for batch in records:
                 file.rows = batch.last_row
                 file.format = records.format
@@ -167,18 +191,16 @@ def _tally(file: FileSummary, batch: RecordBatch, encoded: Encoded, events: list
 class _PartWriter(ExitStack):
     """Starts a new part whenever one is full, so that memory is bounded and parts can be freed one by one."""
 
-    def __init__(self, task: EncodeUnit, summaries: list[PartSummary]) -> None:
+    def __init__(self, task: EncodeUnit, name: str, summaries: list[PartSummary]) -> None:
         super().__init__()
-        self._task, self._summaries = task, summaries
+        self._task, self._name, self._summaries = task, name, summaries
         self._file: BinaryIO | None = None
         self._columns = task.store.columns
         self.tokens = self._documents = self._tokens_past_skip = 0
 
     @property
     def has_enough(self) -> bool:
-        limits = self._task.limits
-        enough_documents = limits.documents is not None and self._documents >= limits.skip + limits.documents
-        return enough_documents or (limits.tokens is not None and self._tokens_past_skip >= limits.tokens)
+        return self._task.limits.are_met(self._documents, self._tokens_past_skip)
 
     def add(self, file: int, encoded: Encoded, events: list[Event]) -> None:
         task = self._task
@@ -208,7 +230,7 @@ class _PartWriter(ExitStack):
             self.close()
 
     def _begin(self) -> None:
-        name = f"{self._task.name}-{len(self._summaries)}"
+        name = f"{self._name}-{len(self._summaries)}"
         self._summaries.append(PartSummary(name, 0, 0, {}))
         self._entries: list[Array] = []
         self._masks: list[Array] = []

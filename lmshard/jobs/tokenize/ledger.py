@@ -14,7 +14,7 @@ from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, count_records
 from lmshard.runner.workspace import BadInput
 from lmshard.sources.batches import Reading
 from lmshard.sources.inputs import Input, Unit
-from lmshard.sources.where.lacking import Lacking, joined
+from lmshard.sources.where.lacking import Lacking
 from lmshard.sources.where.rejections import MISFIT, count_reasons
 
 
@@ -90,7 +90,8 @@ class Ledger:
             raise EngineMismatch(f"{summary.fault.detail} of {self._inputs[first_file + len(summary.files) - 1].name}")
         last_file = len(summary.files)
         for part in summary.parts:
-            if (end := self._take(part, numbering)) is not None:
+            end = self._take(part, numbering._replace(row_base=numbering.row_base + part.row_base))
+            if end is not None:
                 last_file = end.file + 1
                 break
         for number, file in enumerate(summary.files[:last_file], first_file):
@@ -144,13 +145,7 @@ class Ledger:
         if number != self._file:
             self.end_file()
             self._file = number
-        self._so_far.rows += file.rows
-        self._so_far.with_field += file.with_field
-        self._so_far.without_field += file.without_field
-        self._so_far.format = file.format or self._so_far.format
-        self._so_far.fields = self._so_far.fields or file.fields
-        self._so_far.lacking = joined(self._so_far.lacking, file.lacking)
-        self._so_far.rejected_with_field |= file.rejected_with_field
+        self._so_far.add(file)
 
     def _take(self, part: PartSummary, numbering: _Numbering) -> _RowOfFile | None:
         """Count a part, or as much of it as the limits allow. If they end in it, say at which file and row."""

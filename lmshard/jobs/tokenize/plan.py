@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lmshard.encode.description import Description
-from lmshard.encode.ids import has_mask
+from lmshard.encode.ids import IDS, has_mask
 from lmshard.encode.kinds import KINDS, RecordKind, Templates
 from lmshard.encode.record import (
     ChoiceFields,
@@ -193,7 +193,7 @@ def _have_masks(inputs: list[Input], recipe: TokenizeRecipe) -> bool:
     """Whether the first records of token ids say which are trained."""
     not_empty = [item for item in inputs if item.size != 0]
     records = first_kept_records(not_empty[:_FILES_TO_GUESS_BY], replace(reading_of(recipe), where=recipe.where))
-    return any(map(has_mask, records))
+    return any(has_mask(record, recipe.ids_field or IDS) for record in records)
 
 
 def _named_kind(options: TokenizeOptions) -> InputKind | None:

@@ -34,8 +34,10 @@ class MegatronShards(WatchedShards):
         """Megatron keeps its caches in a folder that is named as the prefix, so such a folder does not count."""
         if root.name.endswith(_SUFFIXES) and root.is_file():
             return True
-        if str(root.parent) == str(root) or not _beside(root, ".idx").is_file():
+        if str(root.parent) == str(root):
             return False
+        if not _beside(root, ".idx").is_file():
+            return not root.is_remote and not root.exists() and _beside(root, ".bin").is_file()  # to say what it lacks
         return not any(name == layout.WORK or layout.SHARD_NAME.search(name) for name in root.names())
 
     def __init__(self, root: Location) -> None:
@@ -59,6 +61,7 @@ class MegatronShards(WatchedShards):
         index = MegatronIndex(
             self._of_idx(_INT64, header.first_sequences_at, header.documents + 1),
             self._of_idx(_INT64, header.offsets_at, header.sequences),
+            self._of_idx(_INT32, megatron.HEADER_BYTES, header.sequences),
             self.dtype.itemsize,
             shard.tokens,
             self.damaged_index(shard),

@@ -21,6 +21,7 @@ _ENTRY = index_dtype("text")
 class MegatronIndex(NamedTuple):
     first_sequences: Items  # of each document, and then the count of sequences
     offsets: Items  # of each sequence, in bytes
+    lengths: Items  # of each sequence, in tokens
     token_bytes: int
     tokens: int
     damage: LmshardError
@@ -33,7 +34,11 @@ class MegatronIndex(NamedTuple):
         """Of documents [first, last)."""
         sequences = self.first_sequences[first : last + 1]
         low, high = self.range_of(sequences)
-        return self.entries_from(first, sequences, self.offsets[low:high])
+        offsets = self.offsets[low:high]
+        lengths = self.lengths[low:high][:-1].astype(np.int64)
+        if (np.diff(offsets) != lengths * self.token_bytes).any():
+            raise self.damage
+        return self.entries_from(first, sequences, offsets)
 
     def range_of(self, sequences: Array) -> tuple[int, int]:
         """The offsets that documents with these first sequences need. There is at least one."""

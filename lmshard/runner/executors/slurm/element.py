@@ -7,7 +7,8 @@ import msgspec
 
 from lmshard.errors import LmshardError
 from lmshard.runner.executors.cpus import usable_cpus
-from lmshard.runner.executors.local import LocalExecutor, WorkerDied
+from lmshard.runner.executors.local import LocalExecutor
+from lmshard.runner.pool import WorkerDied
 from lmshard.runner.process import use_no_thread_pools
 from lmshard.runner.task import FAILED, Task
 from lmshard.storage import Location, locate

@@ -1,0 +1,38 @@
+"""The hourly look at the hub, and the fast engine's head start."""
+
+import os
+
+import pytest
+from tokenizers import Tokenizer
+
+from lmshard.encode import cache, head_start
+from lmshard.encode.engine import Engine
+from lmshard.encode.tokenizer import resolve_tokenizer
+from tests.sources.servers import Server
+from tests.support import write
+
+
+@pytest.mark.slow
+def test_the_hub_is_asked_once_an_hour(tmp_path, tiny, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    write(tmp_path / "models--org--model/refs/main", "0" * 40)
+    description = resolve_tokenizer(str(tiny))
+    with Server() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        cache.write("org/model", False, description)
+        assert (resolve_tokenizer("org/model"), hub.seen) == (description, [])
+        os.utime(cache._checked_file("org/model"), (1, 1))
+        assert resolve_tokenizer("org/model") == description
+        asked = list(hub.seen)
+        assert "/org/model/resolve/main/tokenizer_config.json" in dict(asked)
+        assert (resolve_tokenizer("org/model"), hub.seen) == (description, asked)
+
+
+def test_a_head_start_on_another_tokenizer_is_not_used(tiny):
+    resolve_tokenizer(str(tiny))
+    head_start.begin(str(tiny), False)
+    other = Tokenizer.from_file(str(tiny))
+    other.add_tokens(["<new>"])
+    engine = Engine(other.to_str(), parse_special=True, fast=True)
+    assert engine.try_fast(["<new>"]).ids.tolist() == [other.token_to_id("<new>")]

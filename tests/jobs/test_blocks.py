@@ -1,0 +1,104 @@
+"""A compressed file or a pipe, read in blocks by one task for many workers."""
+
+import gzip
+import json
+import random
+
+import pytest
+import zstandard
+
+from lmshard import LmshardError
+from lmshard.jobs.tokenize import encode_blocks
+from lmshard.jobs.tokenize.encode_unit import EncodeUnit
+from lmshard.sources import jsonl as jsonl_reader
+from lmshard.sources.blocks import BlockCutter
+from tests.support import conversations, files, finish, jsonl, spawn, write
+from tests.vocabularies import template
+
+
+def outcome(data):
+    listing = data.path / "bad_records.jsonl"
+    bad = [json.loads(line) | {"file": ""} for line in listing.read_text().splitlines()] if listing.exists() else []
+    return files(data), data.manifest["accounting"], bad
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_blocks_are_whole_lines_and_add_up(seed):
+    rng = random.Random(seed)
+    text = bytes(rng.choices(b"abc\n", k=300))
+    cuts = sorted(rng.choices(range(301), k=20))
+    start = rng.choice([0, text.index(b"\n", 100) + 1])
+    cutter = BlockCutter(iter([text[low:high] for low, high in zip([0, *cuts], [*cuts, 300])]), start)
+    while not cutter.is_at_end:
+        size = rng.randint(1, 40)
+        stop = text.find(b"\n", start + size - 1) + 1 or 300
+        assert (b"".join(cutter.block(size)), cutter.position) == (text[start:stop], stop)
+        start = stop
+    assert start == 300
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_result_is_that_of_the_plain_file(tokenize, tmp_path, texts, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(encode_blocks, "_SLOT_BYTES", 6000)
+    monkeypatch.setattr(jsonl_reader, "MAX_RECORD_BYTES", 400_000)  # more than any chunk
+    odd = [b"\n", b"{\n", b'{"n": 1}\n', b'{"text": null, "n": 1}\n', jsonl([{"text": "long " * 150_000, "n": 1}])]
+    lines = [jsonl([{"text": text, "n": rng.randrange(3)}]) for text in texts[:200]]
+    for line in odd:
+        lines.insert(rng.randint(5, 200), line)
+    data = b"".join(lines)[: rng.choice([None, -1])]
+    limits = [{}, {"max_docs": 90}, {"skip_docs": 50, "max_tokens": 9000}, {"where": "n > 0"}, {"shuffle": True}]
+    options = {"on_error": "skip", "max_errors": 9, **limits[seed % 5]}
+    expected = tokenize.sized(write(tmp_path / "a.jsonl", data), {}, **options)
+    packed = write(tmp_path / "b", rng.choice([gzip.compress, zstandard.compress])(data))
+    found = tokenize.sized(packed, {"block_bytes": rng.choice([1, 900, 5000])}, rng.randint(1, 4), **options)
+    assert outcome(found) == outcome(expected)
+
+
+def test_chat_by_turns(tokenize, tmp_path):
+    data, options = jsonl(conversations(60)), {"chat_template": str(template("smollm2")), "per_turn": True}
+    expected = tokenize.sized(write(tmp_path / "a.jsonl", data), {}, **options)
+    found = tokenize.sized(write(tmp_path / "a.gz", gzip.compress(data)), {"block_bytes": 3000}, 3, **options)
+    assert outcome(found) == outcome(expected)
+
+
+@pytest.mark.parametrize("fault", ["bad line", "cut short", "empty"])
+def test_a_fault_is_reported_at_the_same_line(tokenize, tmp_path, texts, fault):
+    data = gzip.compress(jsonl(texts[:500]) + b"{\n" * (fault == "bad line") + jsonl(texts[500:]))
+    source = write(tmp_path / "a.jsonl.gz", {"cut short": data[:-900], "empty": b""}.get(fault, data))
+    messages = []
+    for sizes, workers in (({}, 1), ({"block_bytes": 9000}, 1), ({"block_bytes": 9000}, 3)):
+        with pytest.raises(LmshardError) as error:
+            tokenize.sized(source, sizes, workers)
+        messages.append(str(error.value))
+    assert len(set(messages)) == 1
+
+
+def test_a_resumed_file_does_not_encode_its_finished_blocks_again(tokenize, tmp_path, texts, monkeypatch):
+    source, log = write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(texts))), tmp_path / "starts"
+    expected, encode = outcome(tokenize(source)), EncodeUnit.encode
+
+    def logged(self, sources, name, report):
+        start = int(name.rpartition("-")[2].partition("+")[0])
+        if start > stop:
+            raise LmshardError("stopped")
+        with open(log, "a") as file:
+            print(start, file=file)
+        return encode(self, sources, name, report)
+
+    monkeypatch.setattr(EncodeUnit, "encode", logged)
+    stop = 100_000
+    with pytest.raises(LmshardError, match="stopped"):
+        tokenize.sized(source, {"block_bytes": 9000}, workers=1)
+    log.unlink()
+    stop = 10**9
+    assert outcome(tokenize.sized(source, {"block_bytes": 7000}, workers=3, out=tokenize.out)) == expected
+    assert min(map(int, log.read_text().split())) > 100_000
+
+
+@pytest.mark.slow
+def test_standard_input(tokenize, large):
+    expected = files(tokenize(large))
+    with open(large) as file:
+        finish(spawn(*tokenize.arguments("-", "--workers", 3), stdin=file))
+    assert files(tokenize.out) == expected
