@@ -1,10 +1,9 @@
-"""Token shards for language models. Importing this package loads numpy and the standard library only."""
+"""Token shards for language models. The reader loads numpy and the standard library only."""
 
-from lmshard.api import export, find, pack, tokenize, verify
+import importlib
+from typing import TYPE_CHECKING
+
 from lmshard.errors import LmshardError, LmshardWarning
-from lmshard.read.dataset import Dataset, Document
-from lmshard.read.dataset import open_dataset as open
-from lmshard.read.loader import Loader
 from lmshard.version import __version__
 
 __all__ = [
@@ -21,3 +20,27 @@ __all__ = [
     "tokenize",
     "verify",
 ]
+
+if TYPE_CHECKING:
+    from lmshard.api import export, find, pack, tokenize, verify
+    from lmshard.read.dataset import Dataset, Document
+    from lmshard.read.dataset import open_dataset as open
+    from lmshard.read.loader import Loader
+else:  # each is imported at its first use, so that the command line can set up its process before numpy loads
+    _HOMES = {
+        **{name: ("api", name) for name in ("export", "find", "pack", "tokenize", "verify")},
+        "Dataset": ("read.dataset", "Dataset"),
+        "Document": ("read.dataset", "Document"),
+        "Loader": ("read.loader", "Loader"),
+        "open": ("read.dataset", "open_dataset"),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'lmshard' has no attribute {name!r}")
+        module, its_name = _HOMES[name]
+        found = globals()[name] = getattr(importlib.import_module(f"lmshard.{module}"), its_name)
+        return found
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

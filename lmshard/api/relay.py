@@ -20,7 +20,7 @@ from lmshard.display.progress import ProgressDisplay
 from lmshard.errors import LmshardError, LmshardWarning
 from lmshard.options.commands import RunOptions, TokenizeOptions
 from lmshard.options.finding import FindOptions
-from lmshard.runner.process import how_it_ended, interrupts_held
+from lmshard.runner.process import NO_THREAD_POOLS, how_it_ended, interrupts_held
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
@@ -101,7 +101,7 @@ def _environment() -> dict[str, str]:
     left_out = {os.getcwd(), os.path.dirname(os.path.abspath(script)) if script else ""} - {ours}
     folders = [os.path.abspath(folder) for folder in sys.path]
     path = os.pathsep.join(folder for folder in folders if folder not in left_out)
-    return os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
+    return os.environ | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", **NO_THREAD_POOLS}
 
 
 def _descriptors(options: AnyOptions) -> list[int]:

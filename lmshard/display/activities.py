@@ -10,7 +10,6 @@ _ACTIVITIES = {
     "copies": "counting copies",
     "shuffle": "shuffling",
     "assemble": "writing shards",
-    "join": "finishing shards",
     # pack
     "check": "checking the dataset",
     "count": "counting exclusions",

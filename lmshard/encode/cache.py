@@ -6,10 +6,10 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
+import tokenizers
 import xxhash
 
 from lmshard.encode.convert.file import ADDED_TOKENS_FILE
@@ -29,7 +29,6 @@ hf_hub_download(sys.argv[1], "tokenizer_config.json")
 _TOKENIZER_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken")
 
 _hub_checks: dict[str, subprocess.Popen[bytes]] = {}  # under way, by name
-_version_of = functools.cache(version)
 
 
 def read(name: str, trust_remote_code: bool) -> Description | None:
@@ -72,7 +71,7 @@ def _folder() -> Path:
 
 def _entry(name: str, trust_remote_code: bool) -> Path | None:
     path = Path(os.path.expanduser(name))
-    libraries = [_version_of("tokenizers"), "" if path.is_file() else _version_of("transformers")]
+    libraries = [tokenizers.__version__, "" if path.is_file() else _version_of_transformers()]
     digest = xxhash.xxh3_128(repr([__version__, Description.__struct_fields__, libraries, trust_remote_code]).encode())
     if path.exists():
         for file in filter(Path.is_file, _tokenizer_files(path)):
@@ -84,6 +83,13 @@ def _entry(name: str, trust_remote_code: bool) -> Path | None:
     else:
         return None
     return _folder() / f"{digest.hexdigest()}.msgpack"
+
+
+@functools.cache
+def _version_of_transformers() -> str:
+    from importlib.metadata import version  # which is slow to import, though far less so than transformers
+
+    return version("transformers")
 
 
 def _tokenizer_files(path: Path) -> list[Path]:

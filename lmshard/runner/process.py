@@ -10,6 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM}
+NO_THREAD_POOLS = {
+    "FASTOKENS_BPE_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "RAYON_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -27,7 +33,7 @@ def become_driver() -> None:
 
 def use_no_thread_pools() -> None:
     """Workers are the parallelism. A library's pool in each would overrun the CPUs, and would not survive a fork."""
-    os.environ.update(FASTOKENS_BPE_THREADS="1", RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+    os.environ.update(NO_THREAD_POOLS)
 
 
 @contextmanager

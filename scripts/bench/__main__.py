@@ -5,11 +5,13 @@ import json
 import tempfile
 from pathlib import Path
 
-from scripts.bench import chat, excluding, filtering, finding, packing, reading, scale, stores, tokenizing
+from scripts.bench import chat, excluding, filtering, finding, packing, reading, scale, serial, stores, tokenizing
 from scripts.bench.harness import Bench
 
 SECTIONS = {
     "tokenize": tokenizing.against_peers,
+    "one-file": tokenizing.one_compressed_file,
+    "serial": serial.measure,
     "engines": tokenizing.against_the_reference,
     "growth": tokenizing.at_ten_times_the_input,
     "shuffle": tokenizing.shuffle_and_dry_run,

@@ -1,5 +1,7 @@
 """Timing whole commands, and the inputs that the sections share."""
 
+import gzip
+import itertools
 import json
 import os
 import shutil
@@ -54,7 +56,25 @@ class Bench:
         return self.scratch / "out"
 
     def files(self, form: str = "jsonl") -> list[Path]:
-        return sorted((self.corpus / form).iterdir())
+        return sorted(self.folder(form).iterdir())
+
+    def folder(self, form: str) -> Path:
+        """The corpus in that form. The gzip files are made from the JSON Lines."""
+        if form != "gz":
+            return self.corpus / form
+        if not (self.scratch / form).exists():
+            (self.scratch / form).mkdir()
+            for path in self.files():
+                (self.scratch / form / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), 6))
+        return self.scratch / form
+
+    @cached_property
+    def tenfold(self) -> Path:
+        folder = self.scratch / "tenfold"
+        folder.mkdir()
+        for copy, path in itertools.product(range(10), self.files()):
+            (folder / f"{copy}-{path.name}").symlink_to(path)
+        return folder
 
     def texts(self) -> Iterator[str]:
         for path in self.files():
@@ -70,9 +90,16 @@ class Bench:
         self.clear()
         return clocked(lambda: output(*command))
 
-    def medians(self, *commands: list[Any]) -> list[float]:
+    def cpu_seconds(self, *command: object) -> float:
+        before = os.times()
+        self.seconds(*command)
+        after = os.times()
+        return after.children_user + after.children_system - before.children_user - before.children_system
+
+    def medians(self, *commands: list[Any], of_cpu: bool = False) -> list[float]:
         """The commands take turns, so that a slow spell of the machine falls on all of them."""
-        rounds = [[self.seconds(*command) for command in commands] for _ in range(self.repeats)]
+        measure = self.cpu_seconds if of_cpu else self.seconds
+        rounds = [[measure(*command) for command in commands] for _ in range(self.repeats)]
         return [statistics.median(times) for times in zip(*rounds)]
 
     def tokenize(self, source: Path, tokenizer: object, *flags: object) -> list[Any]:

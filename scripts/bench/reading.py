@@ -114,12 +114,27 @@ print(json.dumps({"first batch seconds": seconds, "MB": private_mb(), "pickled b
 """
 
 
-def huge(bench: Bench) -> Results:
-    """10,000 sparse shards of 100M tokens."""
-    folder = bench.scratch / "huge"
+def sparse_shards(folder: Path, count: int) -> Path:
+    """Of 100M tokens each."""
     folder.mkdir()
-    for number in range(1, 10_001):
+    for number in range(1, count + 1):
         np.lib.format.open_memmap(folder / f"s_i_{number}_t_{10**8}.npy", "w+", np.uint16, (10**8,))
     os.sync()
-    runs = [output(sys.executable, "-c", FIRST_BATCH, folder) for _ in range(bench.repeats)]
+    return folder
+
+
+def huge(bench: Bench) -> Results:
+    few, many = (sparse_shards(bench.scratch / f"sparse-{count}", count) for count in (1000, 10_000))
+    runs = [output(sys.executable, "-c", FIRST_BATCH, many) for _ in range(bench.repeats)]
     yield {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+    def warm_rate(folder: Path) -> float:
+        """The same 2,000 batches over and over, so that all but the first pass come from the page cache."""
+        loader, rates = lmshard.Loader(folder, LENGTH, BATCH), []
+        for _ in range(1 + bench.repeats):
+            loader.seek(0)
+            rates.append(rate(loader, 2000))
+        return statistics.median(rates[1:])
+
+    on_few, on_many = warm_rate(few), warm_rate(many)
+    yield {"1,000 shards": on_few, "10,000 shards": on_many, "ratio": on_many / on_few}

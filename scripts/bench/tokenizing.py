@@ -1,5 +1,6 @@
 """The whole tokenize command."""
 
+import gzip
 import itertools
 import json
 import subprocess
@@ -18,7 +19,7 @@ from tokenizers import Tokenizer
 from scripts.bench.harness import PEERS, Bench, Results, output, private_mb
 from tests.vocabularies import SMOL
 
-FORMS = {"jsonl": "jsonl", "zst": "jsonl.zst", "parquet": "parquet"}
+FORMS = {"jsonl": "jsonl", "zst": "jsonl.zst", "gz": "jsonl.gz", "parquet": "parquet"}
 SLICE = 48  # slow peers get this fraction of the corpus
 
 
@@ -32,7 +33,7 @@ def write_corpus(folder: Path, texts: Iterable[str], form: str = "jsonl") -> Pat
             pq.write_table(pa.Table.from_pylist(records[half::2]), path, row_group_size=1000)
         else:
             lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records[half::2]).encode()
-            path.write_bytes(zstandard.compress(lines) if form == "zst" else lines)
+            path.write_bytes({"zst": zstandard.compress, "gz": gzip.compress, "jsonl": bytes}[form](lines))
     return folder
 
 
@@ -53,7 +54,7 @@ def against_peers(bench: Bench) -> Results:
         datatrove, scaled = sliced(
             bench, lambda source, t=tokenizer: [*PEERS, "datatrove", source, t, bench.out], texts, form
         )
-        commands = {"lmshard": bench.tokenize(bench.corpus / form, tokenizer), "datatrove": datatrove}
+        commands = {"lmshard": bench.tokenize(bench.folder(form), tokenizer), "datatrove": datatrove}
         if bench.baseline:
             eos = Tokenizer.from_file(str(tokenizer)).token_to_id("<|endoftext|>")
             commands["baseline"] = [sys.executable, bench.baseline, tokenizer, eos, bench.out, *bench.files(form)]
@@ -62,6 +63,15 @@ def against_peers(bench: Bench) -> Results:
         ratios = {"datatrove / lmshard": times["datatrove"] / times["lmshard"]}
         ratios |= {"lmshard / baseline": times["lmshard"] / times["baseline"]} if bench.baseline else {}
         yield {"tokenizer": name, "form": form, "MB": megabytes, **times, **ratios}
+
+
+def one_compressed_file(bench: Bench) -> Results:
+    """The eight files end to end are one file of eight frames."""
+    for form in ("zst", "gz"):
+        whole = bench.scratch / f"whole.{FORMS[form]}"
+        whole.write_bytes(b"".join(path.read_bytes() for path in bench.files(form)))
+        one, eight = bench.medians(bench.tokenize(whole, bench.gpt2), bench.tokenize(bench.folder(form), bench.gpt2))
+        yield {"form": form, "one file": one, "eight files": eight, "one / eight": one / eight}
 
 
 def against_the_reference(bench: Bench) -> Results:
@@ -94,11 +104,7 @@ def watched(bench: Bench, command: list[Any]) -> dict[str, float]:
 
 
 def at_ten_times_the_input(bench: Bench) -> Results:
-    tenfold = bench.scratch / "tenfold"
-    tenfold.mkdir()
-    for copy, path in itertools.product(range(10), bench.files()):
-        (tenfold / f"{copy}-{path.name}").symlink_to(path)
-    for name, source in (("the corpus", bench.corpus / "jsonl"), ("ten copies", tenfold)):
+    for name, source in (("the corpus", bench.corpus / "jsonl"), ("ten copies", bench.tenfold)):
         yield {"input": name, **watched(bench, bench.tokenize(source, bench.gpt2))}
     yield {"input": "the corpus, with Qwen", **watched(bench, bench.tokenize(bench.corpus / "jsonl", bench.qwen))}
     one_group = bench.scratch / "one-group.parquet"
@@ -112,7 +118,7 @@ def shuffle_and_dry_run(bench: Bench) -> Results:
     yield {"plain": plain, "shuffled": shuffled, "shuffled / plain": shuffled / plain}
     tokens = json.loads((bench.out / "manifest.json").read_bytes())["accounting"]["tokens"]
     for form in FORMS:
-        predicted = output(*bench.tokenize(bench.corpus / form, bench.gpt2, "--dry-run", "--json"))
+        predicted = output(*bench.tokenize(bench.folder(form), bench.gpt2, "--dry-run", "--json"))
         yield {
             "form": form,
             "predicted / true tokens": predicted["tokens"] / tokens,

@@ -92,6 +92,7 @@ def test_a_template_that_rewrites_earlier_turns(chat, tiny):
     records = [{"messages": turns("Q1", "<think>\nold\n</think>\n\nA1", "Q2", "A2")}]
     records[0]["messages"][3]["reasoning"] = "new"
     data = chat(records)
+    records[0]["messages"][3]["reasoning_content"] = "new"  # the only name that transformers 4 knows
     assert ids(data) == [reference(tiny, records, "qwen3")[0]["input_ids"]]
     assert trained(data) == ["A1<|im_end|>", "<think>\nnew\n</think>\n\nA2<|im_end|>"]
     assert trained(chat(records, "qwen3", "--train-on", "last")) == ["<think>\nnew\n</think>\n\nA2<|im_end|>"]

@@ -40,7 +40,7 @@ def _strings_in(value: Any, found: list[str]) -> list[str]:
     for item in items:
         if isinstance(item, str):
             found.append(item)
-        elif isinstance(item, _NESTED):
+        elif item and isinstance(item, _NESTED):
             _strings_in(item, found)
     return found
 
@@ -56,16 +56,15 @@ class ControlTokens:
         }
         spellings = sorted((token.content for token in self._tokens.values()), key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, spellings)) or _MATCHES_NOTHING)
-        self._openings = {spelling[:2] for spelling in spellings}  # a quick test that spares most texts the pattern
         first_characters = sorted({spelling[0] for spelling in spellings})
         self._stand_ins = dict(zip(first_characters, map(chr, _PRIVATE)))
         self._originals = {ord(stand_in): first for first, stand_in in self._stand_ins.items()}
 
     def spelled_in(self, conversation: Conversation) -> bool:
         text = "\0".join(_strings_in(conversation, []))
-        if not any(opening[0] in text and opening in text for opening in self._openings) or not self._pattern.search(
-            text
-        ):
+        # A search for one character is many times faster than the pattern, and spares most texts that.
+        places = [place for place in map(text.find, self._stand_ins) if place >= 0]
+        if not places or not self._pattern.search(text, min(places)):
             return False
         if _ANY_PRIVATE.search(text):
             raise bad("a message holds both a control token and a character above U+10F000. Remove one")

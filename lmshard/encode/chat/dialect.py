@@ -31,9 +31,13 @@ class Dialect:
 
     def render(self, conversation: Conversation, generation_prompt: bool = False) -> Rendering:
         messages = conversation.messages
-        if "developer" in [message["role"] for message in messages] and not self._has_developer:
+        has_developer = has_calls = False
+        for message in messages:
+            has_developer |= message["role"] == "developer"
+            has_calls |= "tool_calls" in message
+        if has_developer and not self._has_developer:
             messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
-        if any("tool_calls" in message for message in messages) and self._call_form != _USUAL_FORM:
+        if has_calls and self._call_form != _USUAL_FORM:
             messages = _with_calls_as(self._call_form, messages, conversation.argument_strings)
         if self._takes_parts:
             messages = _with_parts(messages)

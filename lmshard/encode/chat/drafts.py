@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lmshard.encode.chat.conversation import REASONING, Conversation
 from lmshard.encode.chat.dialect import Dialect
-from lmshard.encode.chat.items import ChatItem, items_of, marked, marks
+from lmshard.encode.chat.items import ChatItem, has_end_of_reasoning, items_of, marked, marks
 from lmshard.encode.chat.offsets import Span
 from lmshard.encode.chat.omissions import Omission, find_omissions
 from lmshard.encode.chat.tags import TaggedAnswers
@@ -143,7 +143,7 @@ class Drafter:
         messages = list(conversation.messages)
         for place in places:
             content = messages[place]["content"]
-            if not lost and content.strip() and "</think>" not in content:
+            if not lost and content.strip() and not has_end_of_reasoning(content):
                 return True
             if any(item not in lost for item in items_of(messages[place], place)):
                 return True

@@ -12,7 +12,7 @@ from lmshard.encode.chat.control import ControlTokens
 from lmshard.encode.chat.conversation import Conversation, bad
 from lmshard.encode.chat.dialect import Dialect
 from lmshard.encode.chat.drafts import NO_ANSWER, Draft, Drafter
-from lmshard.encode.chat.offsets import Aligner, tokens_under
+from lmshard.encode.chat.offsets import Aligner, Span, tokens_under
 from lmshard.encode.chat.shapes import parse_conversation
 from lmshard.encode.chat.template import ChatTemplate
 from lmshard.encode.chat.vocabulary import structure, vocabulary_warnings
@@ -37,6 +37,12 @@ class _Rendered(NamedTuple):
     drafts: list[Draft]  # several only with --per-turn
     notes: dict[str, str]
     disguised: bool
+
+
+class _Masked(NamedTuple):
+    ids: Array
+    trained: list[Span]  # of tokens, in order
+    first_trained: int  # the first token is never a target
 
 
 class ChatEncoder:
@@ -67,33 +73,35 @@ class ChatEncoder:
 
     def encode(self, rows: Sequence[int], values: list[Any], engine: AuditedEngine) -> Encoded:
         rendered, events = self._render_all(rows, values)
-        texts = [draft.text for item in rendered for draft in item.drafts]
+        drafts = [draft for item in rendered for draft in item.drafts]
+        texts = [draft.text for draft in drafts]
         flat, hashes = engine.encode(texts, self._settings.seed)
         fast_ids = [flat.ids[start:end] for start, end in pairwise([0, *np.cumsum(flat.lengths).tolist()])]
+        ranges = self._aligner.by_sizes(texts, flat, [draft.spans for draft in drafts])
 
-        numbers, hashed, documents, masks = [], [], [], []
+        numbers, hashed = [], []
+        documents: list[_Masked] = []
         stop = 0
         for item in rendered:
             start, stop = stop, stop + len(item.drafts)
             try:
                 if flat.too_long and any(place in flat.too_long for place in range(start, stop)):
                     raise TooLong
-                masked = [self._masked(*pair, item.disguised) for pair in zip(item.drafts, fast_ids[start:stop])]
+                documents += [
+                    self._masked(drafts[at], fast_ids[at], ranges[at], item.disguised) for at in range(start, stop)
+                ]
             except (TooLong, BadRecord) as error:
                 events.append(Event(item.row, error.reason, error.detail))
                 continue
-            events += [Event(item.row, reason, detail) for reason, detail in item.notes.items()]
-            for ids, mask in masked:
-                numbers.append(item.row)
-                hashed.append(stop - 1)  # one hash for all turns of a conversation keeps them in one split
-                documents.append(ids)
-                masks.append(mask)
-        lengths = np.array([len(ids) for ids in documents], np.int64)
-        no_ids, no_mask = flat.ids[:0], np.zeros(0, bool)  # for a batch that keeps nothing
-        tokens, _ = frame(np.concatenate([no_ids, *documents]), lengths, self._settings.dtype, None, None)
-        columns = {"first_trained": np.array([mask[1:].argmax() + 1 for mask in masks], np.int64)}
-        mask = np.concatenate([no_mask, *masks])
-        return Encoded(row_array(numbers), tokens, lengths, hashes[hashed], mask, columns, events)
+            if item.notes:
+                events += [Event(item.row, reason, detail) for reason, detail in item.notes.items()]
+            numbers += [item.row] * len(item.drafts)
+            hashed += [stop - 1] * len(item.drafts)  # one hash for all turns of a conversation keeps them in one split
+        lengths = np.array([len(document.ids) for document in documents], np.int64)
+        ids = np.concatenate([flat.ids[:0], *(document.ids for document in documents)])
+        tokens, _ = frame(ids, lengths, self._settings.dtype, None, None)
+        columns = {"first_trained": np.array([document.first_trained for document in documents], np.int64)}
+        return Encoded(row_array(numbers), tokens, lengths, hashes[hashed], _mask(documents, len(ids)), columns, events)
 
     def _render_all(self, rows: Sequence[int], values: list[Any]) -> tuple[list[_Rendered], list[Event]]:
         """It stops at a record on which the template runs away, and so does the run: each could cost seconds."""
@@ -112,18 +120,19 @@ class ChatEncoder:
             events.append(Event(row, RUNAWAY_TEMPLATE, detail))
         return rendered, events
 
-    def _masked(self, draft: Draft, ids: Array, disguised: bool) -> tuple[Array, Array]:
+    def _masked(self, draft: Draft, ids: Array, ranges: list[Span] | None, disguised: bool) -> _Masked:
+        """`ranges` are the tokens under the draft's spans, if those are known already."""
         if disguised:
             ids, offsets = self._control.encode(draft.text)
             ranges = tokens_under(offsets, draft.spans)
-        else:
-            ranges = self._aligner.align(draft.text, ids, draft.spans) if draft.spans else []
-        mask = np.full(len(ids), self._trains_all)
-        for first, last in ranges:
-            mask[first:last] = not self._trains_all
-        if not mask[1:].any():
-            raise BadRecord("nothing_to_train", NO_ANSWER)
-        return ids, mask
+        elif ranges is None:
+            ranges = self._aligner.by_reference(draft.text, ids, draft.spans) if draft.spans else []
+        trained = _gaps(ranges, len(ids)) if self._trains_all else ranges
+        for first, stop in trained:
+            first_target = max(first, 1)
+            if first_target < stop:
+                return _Masked(ids, trained, first_target)
+        raise BadRecord("nothing_to_train", NO_ANSWER)
 
     def _render(self, row: int, conversation: Conversation) -> _Rendered:
         if not conversation.messages:
@@ -148,3 +157,24 @@ class ChatEncoder:
         for reason, detail in conversation.notes:
             notes.setdefault(reason, detail)
         return _Rendered(row, drafts, notes, disguised)
+
+
+def _gaps(ranges: list[Span], length: int) -> list[Span]:
+    """What these ranges, which are in order, leave of [0, length)."""
+    gaps = []
+    covered = 0
+    for first, stop in ranges:
+        if covered < first:
+            gaps.append((covered, first))
+        covered = max(covered, first, stop)
+    return [*gaps, (covered, length)]
+
+
+def _mask(documents: list[_Masked], tokens: int) -> Array:
+    mask = np.zeros(tokens, bool)
+    start = 0
+    for document in documents:
+        for first, stop in document.trained:
+            mask[start + first : start + stop] = True
+        start += len(document.ids)
+    return mask

@@ -15,6 +15,10 @@ class ChatItem(NamedTuple):
     number: int = 0  # of a call in its message
 
 
+def has_end_of_reasoning(content: str) -> bool:
+    return "<" in content and END_OF_REASONING in content  # the first test is many times faster
+
+
 def items_of(message: Message, place: int) -> list[ChatItem]:
     """Those that are not blank."""
     items = []

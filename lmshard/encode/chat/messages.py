@@ -1,7 +1,7 @@
 """The many ways to write one turn, reduced to messages with a role, a text, reasoning and tool calls."""
 
 import json
-from typing import Any
+from typing import Any, TypeGuard
 
 from lmshard.encode.chat.conversation import REASONING, Message, as_list, bad, parsed
 from lmshard.encode.chat.labels import FLAGS, flag_of_parts
@@ -25,6 +25,18 @@ _PAYLOAD_KEYS = ("text", "value", "content", "output")
 _CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id")
 
 
+def are_plain(turns: Any) -> TypeGuard[list[Message]]:
+    """Whether this is a list of messages that `messages_of` would give back as they are."""
+    if type(turns) is not list:
+        return False
+    for turn in turns:
+        if type(turn) is not dict or tuple(turn) != ("role", "content"):
+            return False
+        if turn["role"] not in ("user", "assistant", "system") or type(turn["content"]) is not str:
+            return False
+    return True
+
+
 def messages_of(turn: Any) -> list[Message]:
     """One, unless the turn holds tool results among its parts. Calls are left as they were written."""
     turn = parsed(turn, "a message")
@@ -38,7 +50,7 @@ def messages_of(turn: Any) -> list[Message]:
     content = rest.pop("content", None)
     if content is None:
         content = next((rest.pop(key) for key in _CONTENT_KEYS if key in rest), None)
-    if isinstance(content, str) and not rest and speaker == role:  # by far the most usual
+    if isinstance(content, str) and not rest and speaker == role:
         return [{"role": role, "content": content}]
 
     calls = rest.pop("tool_calls", None) or rest.pop("function_call", None)

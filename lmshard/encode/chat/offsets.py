@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lmshard.encode.engine import Engine, Mismatch
+from lmshard.encode.engine import Engine, Flat, Mismatch
 from lmshard.encode.patterns import steps_of
 from lmshard.format.layout import Array
 
@@ -32,18 +32,41 @@ class Aligner:
         self._engine = engine
 
     def align(self, text: str, ids: Array, spans: list[Span]) -> list[Span]:
-        if self._sizes is not None and (not self._normalizes or unicodedata.is_normalized("NFC", text)):
-            token_ends = self._sizes[ids].cumsum()
-            edges = [edge for span in spans for edge in span] + [len(text)]
+        (ranges,) = self.by_sizes([text], Flat(ids, np.array([len(ids)])), [spans])
+        return self.by_reference(text, ids, spans) if ranges is None else ranges
+
+    def by_sizes(self, texts: list[str], flat: Flat, spans: list[list[Span]]) -> list[list[Span] | None]:
+        """For each text, the tokens under its spans, or None if only the reference can tell."""
+        found: list[list[Span] | None] = [None] * len(texts)
+        if self._sizes is None:
+            return found
+        token_edges = np.zeros(len(flat.ids) + 1, np.int64)  # in bytes, with the texts laid end to end
+        self._sizes.take(flat.ids, out=token_edges[1:], mode="clip")  # any other mode is several times slower
+        token_edges.cumsum(out=token_edges)
+        first_tokens = np.append(0, np.cumsum(flat.lengths))
+        text_edges = token_edges[first_tokens].tolist()
+        aligned, span_edges = [], []
+        for place, text in enumerate(texts):
+            edges = [*itertools.chain.from_iterable(spans[place]), len(text)]
             if not text.isascii():
+                if self._normalizes and not unicodedata.is_normalized("NFC", text):
+                    continue
                 edges = _in_bytes(text, edges)
-            text_size = edges.pop()
+            start = text_edges[place]
             # The sizes do not add up if the tokenizer dropped a byte or added a space.
-            if len(token_ends) and token_ends[-1] == text_size:
-                span_starts, span_ends = edges[0::2], edges[1::2]
-                firsts = token_ends.searchsorted(span_starts, "right")
-                stops = token_ends.searchsorted(span_ends) + 1
-                return list(zip(firsts.tolist(), stops.tolist()))
+            if start + edges.pop() == text_edges[place + 1]:
+                aligned.append(place)
+                span_edges += [start + edge for edge in edges]
+        counts = [len(spans[place]) for place in aligned]
+        bases = np.repeat(first_tokens[aligned], counts)
+        firsts = token_edges.searchsorted(span_edges[0::2], "right") - 1 - bases
+        stops = token_edges.searchsorted(span_edges[1::2]) - bases
+        ranges = zip(firsts.tolist(), stops.tolist())
+        for place, count in zip(aligned, counts):
+            found[place] = list(itertools.islice(ranges, count))
+        return found
+
+    def by_reference(self, text: str, ids: Array, spans: list[Span]) -> list[Span]:
         expected, offsets = self._engine.encode_with_offsets(text)
         if not np.array_equal(expected, ids):
             raise Mismatch

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from lmshard.encode.chat.conversation import Conversation, Message
 from lmshard.encode.chat.dialect import Dialect
-from lmshard.encode.chat.items import END_OF_REASONING, ChatItem, items_of, marked, marks, tool_item
+from lmshard.encode.chat.items import ChatItem, has_end_of_reasoning, items_of, marked, marks, tool_item
 from lmshard.encode.chat.tracer import Rendering
 from lmshard.format.events import BadRecord
 
@@ -78,7 +78,11 @@ def _is_plainly_there(message: Message, rendering: Rendering, place: int) -> boo
         start, end = 0, rendering.turns.get(1, (0, 0))[0]
     else:
         start, end = rendering.turns.get(place, (0, 0))
-    return rendering.text.find(content.strip(), start, end) >= 0 and END_OF_REASONING not in content
+    wanted, text = content.strip(), rendering.text
+    likely = text.find(wanted[:_SHORT], start, end)  # a search for a long text takes long to set up
+    if likely < 0 or not (text.startswith(wanted, likely, end) or text.find(wanted, likely, end) >= 0):
+        return False
+    return not has_end_of_reasoning(content)
 
 
 def _doubtful_items(dialect: Dialect, conversation: Conversation, rendering: Rendering, place: int) -> list[ChatItem]:

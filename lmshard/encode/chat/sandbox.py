@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
-from jinja2.runtime import Context, Macro
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.visitor import NodeTransformer
 
 from lmshard.encode.chat import growth
@@ -23,6 +23,7 @@ _PICKING = {
     *("reject", "rejectattr", "reverse", "select", "selectattr", "sort", "unique"),
 }
 _DICT_ATTRIBUTES = frozenset(dir({}))
+_LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
 
 
 class TooDeep(Runaway):
@@ -104,6 +105,8 @@ class BoundedSandbox(TemplateEnvironment):
         """Jinja would first try `message.role` as an attribute, and catch the error."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from lmshard.encode.chat.conversation import Conversation, Message, Note, as_list, bad, parsed, parsed_messages
 from lmshard.encode.chat.extras import adopt_extras, said_in
 from lmshard.encode.chat.labels import FLAGS, check_verdict, is_switched_off
-from lmshard.encode.chat.messages import messages_of, text_of, tool_call
+from lmshard.encode.chat.messages import are_plain, messages_of, text_of, tool_call
 from lmshard.encode.chat.unused import TrackedRecord
 from lmshard.encode.documents import ChatSettings
 from lmshard.encode.record import ANSWERS, MESSAGE_LISTS, PREFERENCE_PAIRS, QUESTIONS, VERDICTS, ChatFields
@@ -20,12 +20,17 @@ class _Turns(NamedTuple):
 
 
 def parse_conversation(fields: dict[str, Any], settings: ChatSettings) -> Conversation:
-    record = TrackedRecord(fields)
+    if len(fields) == 1 and not any(settings.fields) and are_plain(turns := fields.get("messages")):
+        return Conversation(turns, None, {})  # by far the most usual, and all that follows would find nothing
+    return _parse_any(TrackedRecord(fields), settings)
+
+
+def _parse_any(record: TrackedRecord, settings: ChatSettings) -> Conversation:
     refuse_preference_pair(record, settings.fields)
     turns = _turns(record, settings.fields)
     notes = verdict_notes(record, is_prompt_and_completion=bool(turns.prompt))
     prompt = [message for turn in turns.prompt for message in messages_of(turn)]
-    rest = [message for turn in turns.rest for message in messages_of(turn)]
+    rest = turns.rest if are_plain(turns.rest) else [message for turn in turns.rest for message in messages_of(turn)]
     if prompt and rest and rest[0]["role"] != "assistant":
         prompt, rest = _without_repeated_prompt(prompt, rest, notes)
     messages = prompt + rest

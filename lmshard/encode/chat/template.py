@@ -36,7 +36,7 @@ class ChatTemplate:
             self.has_tags = had_tags and not has_generation(tree)
             tree.set_environment(sandbox).set_lineno(1)
             self._template = sandbox.from_string(tree)
-            self._template.globals = dict(self._template.globals)  # each rendering copies them; a ChainMap is slow
+            self._variables = {**self._template.globals, **self._variables}
         except Exception as error:
             raise LmshardError(
                 f"The chat template does not compile ({brief(error)}). Fix it, or pass another with --chat-template."
@@ -47,11 +47,16 @@ class ChatTemplate:
         budget = self._budget
         budget.begin(conversation)
         chunks = []
-        given = {"messages": conversation.messages, "tools": conversation.tools, "lmshard_tracer": tracer}
-        try:
-            for chunk in self._template.generate(
-                self._variables | conversation.variables | given, add_generation_prompt=generation_prompt
-            ):
+        variables = {
+            **self._variables,
+            **conversation.variables,
+            "messages": conversation.messages,
+            "tools": conversation.tools,
+            "add_generation_prompt": generation_prompt,
+            "lmshard_tracer": tracer,
+        }
+        try:  # `generate` does the same, but copies the variables twice more
+            for chunk in self._template.root_render_func(self._template.new_context(variables, shared=True)):
                 chunks.append(chunk)
                 tracer.position += len(chunk)
                 if tracer.position > budget.most_characters:

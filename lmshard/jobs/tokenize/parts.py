@@ -227,14 +227,14 @@ def total_tokens(slices: Iterable[Slice]) -> int:
     return sum(piece.tokens for piece in slices)
 
 
-def in_groups(slices: Iterable[Slice]) -> Iterator[list[Slice]]:
+def in_groups(slices: Iterable[Slice], most_slices: int = _GROUP_SLICES) -> Iterator[list[Slice]]:
     """As many as one task should read the indexes of."""
     group: list[Slice] = []
     documents = 0
     for piece in slices:
         group.append(piece)
         documents += piece.documents
-        if documents >= _GROUP_DOCUMENTS or len(group) == _GROUP_SLICES:
+        if documents >= _GROUP_DOCUMENTS or len(group) == min(most_slices, _GROUP_SLICES):
             yield group
             group, documents = [], 0
     if group:

@@ -1,6 +1,7 @@
 """Choose the documents of shard 0."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ from lmshard.jobs.tokenize.parts import (
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.task import Report
 from lmshard.storage import locate
+
+_SHORT_TOKENS = 1 << 29  # so few are sampled sooner than workers would start
+_LEAST_GROUPS = 64  # of a longer corpus, whose parts may have to come from the disk
 
 
 class Division(Struct):
@@ -85,7 +89,8 @@ def split_sample(store: PartStore, slices: list[Slice], target: int, stages: Sta
     Hashes are uniform, so the threshold is known roughly in advance. Tasks copy out the documents under a generous
     bound, and the driver looks at those alone.
     """
-    groups = list(in_groups(slices))
+    is_short = total_tokens(slices) <= _SHORT_TOKENS
+    groups = list(in_groups(slices) if is_short else in_groups(slices, math.ceil(len(slices) / _LEAST_GROUPS)))
     found = _find_candidates(store, groups, target, stages)
     hashed = locate(store.folder).at_once(lambda candidates: _Hashed.read(store, candidates), found)
     every = _Hashed(*map(np.concatenate, zip(*hashed)))
