@@ -14,7 +14,7 @@ CORES = 64
 
 
 def measure(bench: Bench) -> Results:
-    """Ten times the corpus, on this machine's cores. Serial is all time outside the stages' workers, and the longest task of each stage."""
+    """Ten times the corpus. Serial is all time outside the stages, and the longest task of each stage."""
 
     def once(tokenizer: Path) -> dict[str, float]:
         log = bench.scratch / "tasks.jsonl"
