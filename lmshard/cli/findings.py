@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lmshard.api.work import Result
-from lmshard.display.phrases import counted, duration, safe
+from lmshard.display.phrases import by_reason, counted, duration, safe, table
 
 _TEXTS_SHOWN = 20
 _COMMON = 10  # documents; text that so many hold may be a stock phrase, and no leak
@@ -22,7 +22,7 @@ def found(result: Result) -> list[str]:
         heading = f"Searched {result['dataset']} in {duration(result['seconds'])}."
     else:
         heading = f"{result['path']} is done: it holds the hits of a search of {result['dataset']}."
-    lines = [heading, *(f"  {name:<10} {text}" for name, text in _rows(result))]
+    lines = table(heading, _rows(result))
     for hit in result["first_hits"]:
         lines += ["", f"{hit['source']}, row {hit['row']} ({hit['split']}){_records_of(hit)}"]
         lines.append("  " + _on_one_line(f"{hit['before']}⟦{hit['match']}⟧{hit['after']}"))
@@ -59,7 +59,7 @@ def _test_set_rows(overlap: Result) -> Iterator[tuple[str, str]]:
         f"{overlap['too_short']:,} too short + {overlap['unreadable']:,} unreadable"
     )
     if reasons := overlap["unreadable_reasons"]:
-        counts += f" ({', '.join(f'{count:,} {_words(reason)}' for reason, count in reasons.items())})"
+        counts += f" ({by_reason(reasons)})"
     yield "records", counts
     if overlap["short_records"]:
         yield "short", f"{counted(overlap['short_records'], 'record')} had no such run, and had to match whole"
@@ -68,10 +68,6 @@ def _test_set_rows(overlap: Result) -> Iterator[tuple[str, str]]:
     commonest = overlap["commonest"]
     if commonest and commonest["hits"] >= _COMMON:
         yield "commonest", f"{commonest['text']!r:.80} is in {commonest['hits']:,}. If that is no leak, raise --ngram."
-
-
-def _words(reason: str) -> str:
-    return reason.replace("_", " ")
 
 
 def _records_of(hit: Result) -> str:

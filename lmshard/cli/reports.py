@@ -1,10 +1,10 @@
 """Results as lines for people to read."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from lmshard.api.work import Result
-from lmshard.display.phrases import counted, duration, safe, short
+from lmshard.display.phrases import by_reason, counted, duration, safe, short, table
 from lmshard.format.layout import has_masks
 from lmshard.format.manifest import NO_TOKENIZER, SMALL_TOKENS
 
@@ -17,15 +17,6 @@ _UNFINISHED_STATES = {
     "failed": "has failed.",
     "stopped": "is unfinished, and nothing is running. The same command resumes it.",
 }
-
-
-def _table(heading: str, rows: Sequence[tuple[str, str]]) -> list[str]:
-    lines = [heading] + [f"  {name:<10} {text}" for name, text in rows]
-    return [safe(line) for line in lines]
-
-
-def _reasons(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.items())
 
 
 def _summary(result: Result) -> Iterator[tuple[str, str]]:
@@ -51,7 +42,7 @@ def _summary(result: Result) -> Iterator[tuple[str, str]]:
         yield "where", f"{result['where']:.200}"
     yield "records", _records(accounting)
     if accounting["notes"]:
-        yield "noted", _reasons(accounting["notes"])
+        yield "noted", by_reason(accounting["notes"])
     if result.get("copy_share") is not None:
         yield "copies", _copies(result)
     if has_masks(result["kind"]):
@@ -71,7 +62,7 @@ def _records(accounting: Result) -> str:
         written += f" (as {accounting['documents']:,} documents)"
     text = f"{accounting['records']:,} read = {written} + {sum(skipped.values()):,} skipped"
     if skipped:
-        text += f" ({_reasons(skipped)})"
+        text += f" ({by_reason(skipped)})"
     return text
 
 
@@ -135,14 +126,14 @@ def outcome(result: Result) -> list[str]:
             added_rows += _packing_rows(added["packing"])
         else:
             added_rows.append(("records", _records(added["accounting"])))
-        return [*_table(heading, added_rows), *_table("In all:", rows)]
+        return [*table(heading, added_rows), *table("In all:", rows)]
     if result["state"] == "finished":
         heading = f"Wrote {result['path']} in {duration(result['seconds'])}."
     elif "added" in result:
         heading = f"{result['path']} is already complete: there is nothing new to append."
     else:
         heading = f"{result['path']} is already complete; nothing was done."
-    return _table(heading, rows)
+    return table(heading, rows)
 
 
 def _addition(added: Result) -> str:
@@ -186,7 +177,7 @@ def prediction(result: Result) -> list[str]:
     if result["dedup"]:
         rows.append(("dedup", "a sample cannot foresee the copies, so these figures include them"))
     subject = " of the new files" if result["append"] else ""
-    return _table(f"Predicted from a sample{subject}. Nothing was written.", rows)
+    return table(f"Predicted from a sample{subject}. Nothing was written.", rows)
 
 
 def strategies(comparison: Result) -> list[str]:
@@ -201,7 +192,7 @@ def strategies(comparison: Result) -> list[str]:
 
 
 def inspection(result: Result) -> list[str]:
-    lines = _table(result["path"], list(_summary(result)))
+    lines = table(result["path"], list(_summary(result)))
     if "sources" not in result:
         return lines
     if result.get("appends"):
@@ -216,7 +207,7 @@ def _appends(appends: list[Result]) -> list[str]:
         lines.append(f"  {hidden:,} before these, which --json lists")
     for number, added in enumerate(appends[hidden:], hidden + 1):
         skipped = added["accounting"]["skipped"]
-        lines.append(f"  {number:>6,}  {_addition(added)}" + (f"; skipped {_reasons(skipped)}" if skipped else ""))
+        lines.append(f"  {number:>6,}  {_addition(added)}" + (f"; skipped {by_reason(skipped)}" if skipped else ""))
     return lines
 
 
@@ -275,7 +266,7 @@ def verification(result: Result) -> list[str]:
 
 def status(result: Result) -> list[str]:
     if result["state"] == "done":
-        return _table(f"{result['path']} is done: the dataset is complete.", list(_summary(result)))
+        return table(f"{result['path']} is done: the dataset is complete.", list(_summary(result)))
     counts = (
         f"{result['done']:,} done, {result['running']:,} running, {result['waiting']:,} waiting, "
         f"{len(result['failed']):,} failed"
@@ -300,4 +291,4 @@ def status(result: Result) -> list[str]:
     if result["append"]:
         subject = f"An append to {subject}"
         rows.append(("dataset", "whole and readable, as it was before this append"))
-    return _table(f"{subject} {_UNFINISHED_STATES[result['state']]}", rows)
+    return table(f"{subject} {_UNFINISHED_STATES[result['state']]}", rows)

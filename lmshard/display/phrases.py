@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Iterable
 
 # Control characters but for tab and newline, surrogates, and the marks that reorder a line.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -20,6 +21,15 @@ def tell(message: str) -> None:
 def counted(number: int, noun: str) -> str:
     plural = "" if number == 1 else "s"
     return f"{number:,} {noun}{plural}"
+
+
+def by_reason(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in counts.items())
+
+
+def table(heading: str, rows: Iterable[tuple[str, str]]) -> list[str]:
+    lines = [heading] + [f"  {name:<10} {text}" for name, text in rows]
+    return [safe(line) for line in lines]
 
 
 def short(number: float, unit: str = "") -> str:

@@ -1,11 +1,12 @@
 """The options of tokenize, pack, export and verify. To add one, declare it here and name it in keywords.py."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from lmshard.errors import LmshardError
 from lmshard.format.layout import InputKind
-from lmshard.options.declare import OptionError, Options, option
+from lmshard.options.declare import OptionError, Options, flag_of, option
 from lmshard.options.values import (
     Count,
     Expression,
@@ -33,6 +34,7 @@ Strategy = Literal["best-fit", "greedy", "pad", "concat"]
 Overlong = Literal["split", "truncate", "drop"]
 ExportFormat = Literal["megatron", "llmc", "datatrove", "nanotron", "olmo", "parquet"]
 FileOrItems = str | tuple[dict[str, Any], ...]
+Kind = TypeVar("Kind", bound=InputKind)
 
 SUCCESSOR_COMMAND = "carry-on"  # the hidden command by which Slurm carries a detached run on
 _EXCLUDE_HELP = 'Documents to leave out, as JSON Lines of {"source": ..., "row": ...}.'
@@ -129,7 +131,42 @@ class ShardingOptions(RunOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizeOptions(ShardingOptions):
+class RecordOptions(Options):
+    """How records are read: those of a corpus, or of a test set."""
+
+    text_field: str | None = option(
+        Text(), None, "The field that holds the text. Dots reach nested fields.", otherwise="text, else content"
+    )
+    encoding: str | None = option(
+        TextEncoding(), None, "The encoding of files with no byte-order mark.", otherwise="utf-8"
+    )
+    messages_field: str | None = option(
+        Text(), None, "The field that holds the messages.", otherwise="messages, else conversations"
+    )
+    prompt_field: str | None = option(
+        Text(), None, "The field that holds the prompt.", otherwise="prompt, or instruction"
+    )
+    completion_field: str | None = option(
+        Text(), None, "The field that holds the completion.", otherwise="completion, output or response"
+    )
+    context_field: str | None = option(
+        Text(), None, "A passage that goes with the prompt or question.", otherwise="context, if there is one"
+    )
+    question_field: str = option(Text(), "question", "The field that holds the question.")
+    choices_field: str = option(Text(), "choices", "The field that holds the choices.")
+
+    def implied_kind(self, named: Kind | None, own_options: Mapping[Kind, tuple[str, ...]]) -> Kind | None:
+        """What --kind says, or what a flag implies that only one kind takes."""
+        for kind, names in own_options.items():
+            for name in filter(self.is_set, names):
+                named = named or kind
+                if named != kind:
+                    raise LmshardError(f"{flag_of(name)} is for {kind} records, and these are {named}. Leave it out.")
+        return named
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeOptions(RecordOptions, ShardingOptions):
     inputs: tuple[str, ...] = option(
         Texts("INPUT..."), help="Files, folders, globs, URLs or hub names.", positional=True
     )
@@ -143,14 +180,8 @@ class TokenizeOptions(ShardingOptions):
         OneOf(EngineName), "auto", "auto takes the fast engine if it matches the reference. Both give the same bytes."
     )
     kind: InputKind | None = option(OneOf(InputKind), None, "What a record is.", otherwise="from its fields")
-    text_field: str | None = option(
-        Text(), None, "The field that holds the text. Dots reach nested fields.", otherwise="text, else content"
-    )
     format: InputFormat | None = option(
         OneOf(InputFormat), None, "The format of the files.", otherwise="from the content"
-    )
-    encoding: str | None = option(
-        TextEncoding(), None, "The encoding of files with no byte-order mark.", otherwise="utf-8"
     )
     separator: str | None = option(
         Separator(), None, "Between the documents of a plain text file; in a shell, \\n is a newline."
@@ -169,20 +200,6 @@ class TokenizeOptions(ShardingOptions):
     per_turn: bool = option(
         Switch(), False, "A document for each trained turn, in the context that the model had then."
     )
-    messages_field: str | None = option(
-        Text(), None, "The field that holds the messages.", otherwise="messages, else conversations"
-    )
-    prompt_field: str | None = option(
-        Text(), None, "The field that holds the prompt.", otherwise="prompt, or instruction"
-    )
-    completion_field: str | None = option(
-        Text(), None, "The field that holds the completion.", otherwise="completion, output or response"
-    )
-    context_field: str | None = option(
-        Text(), None, "A passage that goes with the prompt or question.", otherwise="context, if there is one"
-    )
-    question_field: str = option(Text(), "question", "The field that holds the question.")
-    choices_field: str = option(Text(), "choices", "The field that holds the choices.")
     answer_field: str = option(Text(), "answer", "The field that names the right choice.")
     answer_as: AnswerAs | None = option(
         OneOf(AnswerAs), None, "How an answer names its choice; number counts from 1.", otherwise="from the answers"

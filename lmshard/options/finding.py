@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from lmshard.errors import LmshardError
 from lmshard.format.layout import KindName
-from lmshard.options.commands import InputFormat, ReportOptions, RunOptions
+from lmshard.options.commands import InputFormat, RecordOptions, ReportOptions, RunOptions
 from lmshard.options.declare import OptionError, flag_of, option
-from lmshard.options.values import OneOf, Separator, Switch, Text, TextEncoding, Texts, Whole
+from lmshard.options.values import OneOf, Separator, Switch, Text, Texts, Whole
 
 FIND_COMMAND = "find"
 LONGEST_NGRAM = 1000
@@ -23,7 +23,7 @@ _FOR_OVERLAP = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class FindOptions(RunOptions):
+class FindOptions(RecordOptions, RunOptions):
     dataset: str = option(Text("DATASET"), help="What `tokenize` or `pack` wrote.", positional=True)
     out: str | None = option(
         Text("FILE"), None, "Write all hits here, as an exclusion list.  [required on a cluster]", letter="o"
@@ -36,32 +36,12 @@ class FindOptions(RunOptions):
     )
     ngram: int = option(Whole(1, LONGEST_NGRAM), 13, "How many tokens in a row they must share.")
     kind: KindName | None = option(OneOf(KindName), None, "What a test record is.", otherwise="from its fields")
-    text_field: str | None = option(
-        Text(), None, "The field that holds the text. Dots reach nested fields.", otherwise="text, else content"
-    )
     format: InputFormat | None = option(
         OneOf(InputFormat), None, "The format of the test files.", otherwise="from the content"
-    )
-    encoding: str | None = option(
-        TextEncoding(), None, "The encoding of files with no byte-order mark.", otherwise="utf-8"
     )
     separator: str | None = option(
         Separator(), None, "Between the records of a plain text file; in a shell, \\n is a newline."
     )
-    messages_field: str | None = option(
-        Text(), None, "The field that holds the messages.", otherwise="messages, else conversations"
-    )
-    prompt_field: str | None = option(
-        Text(), None, "The field that holds the prompt.", otherwise="prompt, or instruction"
-    )
-    completion_field: str | None = option(
-        Text(), None, "The field that holds the completion.", otherwise="completion, output or response"
-    )
-    context_field: str | None = option(
-        Text(), None, "A passage that goes with the prompt or question.", otherwise="context, if there is one"
-    )
-    question_field: str = option(Text(), "question", "The field that holds the question.")
-    choices_field: str = option(Text(), "choices", "The field that holds the choices.")
     subset: str | None = option(Text(), None, "The subset of a test set on the hub.")
     split: str | None = option(Text(), None, "The split of a test set on the hub.", otherwise="test")
     revision: str | None = option(Text(), None, "A branch, tag or commit of a test set on the hub.")

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lmshard.sources import columnar
+from lmshard.sources import columnar, parquet_file
 from lmshard.sources.batches import BrokenFile, Reading
 from lmshard.sources.find import Finder
 from lmshard.sources.inputs import Unit
@@ -67,7 +67,7 @@ def test_a_worker_that_dies_names_its_file(tokenize, tmp_path, monkeypatch, how,
         signal.signal(signal.SIGABRT, signal.SIG_DFL)
         os.kill(os.getpid(), how)
 
-    monkeypatch.setattr(columnar, "_read_parquet", die)
+    monkeypatch.setattr(columnar, "read_parquet", die)
     error = tokenize.error(write(tmp_path / "a.parquet", saved(pq.ParquetWriter)), "--kind", "text")
     assert f"killed by {how.name} while it read {tmp_path}/a.parquet" in error
     assert [word for word in ("probably damaged", "memory") if word in error] == [advice]
@@ -78,4 +78,4 @@ def test_rows_that_repeat_a_huge_value_are_read_a_few_at_a_time(tmp_path):
     column = pa.DictionaryArray.from_arrays([0] * 100_000, [value])
     pq.write_table(pa.table({"text": column}), tmp_path / "a.parquet", store_schema=False)
     group = pq.read_metadata(tmp_path / "a.parquet").row_group(0)
-    assert columnar._batch_rows(group, [0]) * len(value) <= 512 << 20
+    assert parquet_file._batch_rows(group, [0]) * len(value) <= 512 << 20

@@ -26,7 +26,6 @@ from lmshard.format.events import NOTES, BadRecord
 from lmshard.format.layout import KindName
 from lmshard.lookup import field_of
 from lmshard.observer import Observer
-from lmshard.options.declare import flag_of
 from lmshard.options.finding import OPTIONS_OF_KIND, FindOptions
 from lmshard.sources.batches import BrokenFile, Reading, RecordBatch, Unreachable
 from lmshard.sources.find import Finder
@@ -78,7 +77,7 @@ def read_test_set(inputs: list[Input], options: FindOptions, observer: Observer)
     test_set = SoughtSet([], [], [])
     faults: list[str] = []  # the first of each file that has any
     notes: Counter[str] = Counter()
-    named_kind = _named_kind(options)
+    named_kind = options.implied_kind(options.kind, OPTIONS_OF_KIND)
     for number, item in enumerate(inputs):
         try:
             reader = _TestFileReader(options, number, named_kind or _guessed_kind(item, options))
@@ -108,16 +107,6 @@ def read_test_set(inputs: list[Input], options: FindOptions, observer: Observer)
     for reason, count in notes.items():
         observer.warn(f"{counted(count, 'test record')} {NOTES[reason].what}. {NOTES[reason].remedy}".strip())
     return test_set
-
-
-def _named_kind(options: FindOptions) -> KindName | None:
-    named = options.kind
-    for kind, names in OPTIONS_OF_KIND.items():
-        for name in filter(options.is_set, names):
-            named = named or kind
-            if named != kind:
-                raise LmshardError(f"{flag_of(name)} is for {kind} records, and these are {named}. Leave it out.")
-    return named
 
 
 def _choice_fields(options: FindOptions) -> ChoiceFields:

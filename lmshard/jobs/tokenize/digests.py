@@ -5,6 +5,7 @@ them is a sorted array in the work folder, which each worker maps.
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -46,6 +47,11 @@ def _mapped(table: DigestTable) -> Array:
     return map_array(locate(table.file), _DIGEST, table.count, scattered=True)
 
 
+def map_shard_file(root: Location, shard: ShardEntry, folder: str, dtype: np.dtype[Any]) -> Array:
+    items = shard["documents"] if folder == layout.INDEX else shard["tokens"]
+    return map_array(root / layout.shard_file(folder, shard["number"], shard["tokens"]), dtype, items)
+
+
 class DigestShard(Struct, frozen=True):
     root: str
     kind: KindName
@@ -57,8 +63,8 @@ class DigestShard(Struct, frozen=True):
         """How many distinct documents there are."""
         root, shard = locate(self.root), self.shard
         check_shard(root, shard)  # a damaged document would not know its copy
-        tokens = map_array(self._file(layout.SHARDS), np.dtype(self.dtype), shard["tokens"])
-        index = map_array(self._file(layout.INDEX), layout.index_dtype(self.kind), shard["documents"])
+        tokens = map_shard_file(root, shard, layout.SHARDS, np.dtype(self.dtype))
+        index = map_shard_file(root, shard, layout.INDEX, layout.index_dtype(self.kind))
         digests = np.empty(len(index), _DIGEST)
         for first in range(0, len(index), _DOCUMENTS_AT_ONCE):
             some = slice(first, first + _DOCUMENTS_AT_ONCE)
@@ -67,9 +73,6 @@ class DigestShard(Struct, frozen=True):
         write_array(locate(self.target), _DIGEST, table.shape, [table])
         report(0, shard["tokens"])
         return len(table)
-
-    def _file(self, folder: str) -> Location:
-        return locate(self.root) / layout.shard_file(folder, self.shard["number"], self.shard["tokens"])
 
 
 def digest_validation(root: Location, manifest: Manifest, stages: Stages) -> DigestTable | None:

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 import numpy as np
-from msgspec.structs import replace
 
 from lmshard.encode.documents import Encoded, Encoder
 from lmshard.encode.engine import AuditedEngine
@@ -14,7 +13,7 @@ from lmshard.encode.kinds import new_encoder, settings_of
 from lmshard.encode.pieces import TooLong
 from lmshard.format import layout
 from lmshard.format.recipe import TokenizeRecipe
-from lmshard.jobs.tokenize.plan import reading_of
+from lmshard.jobs.tokenize.plan import filtered_reading_of
 from lmshard.read.dataset import Dataset
 from lmshard.sources.batches import RecordBatch
 from lmshard.sources.inputs import Input, Unit
@@ -35,7 +34,7 @@ class Reencoder:
         return new_encoder((self._root / layout.TOKENIZER).read().decode(), settings, fast=False)
 
     def batches(self, item: Input) -> Iterator[RecordBatch]:
-        reading = replace(reading_of(self._recipe), where=self._recipe.where)
+        reading = filtered_reading_of(self._recipe)
         return iter(Records(item, Unit([item]), reading, replay=True))
 
     def encode(self, row: int, value: object) -> Encoded:

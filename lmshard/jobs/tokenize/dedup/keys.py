@@ -1,15 +1,13 @@
 """What stands for a document while copies are looked for, and the files in which tasks pass that on."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from lmshard.format import layout
-from lmshard.format.arrays import map_array
 from lmshard.format.layout import Array, KindName
 from lmshard.format.manifest import ShardEntry
-from lmshard.jobs.tokenize.digests import digests_of
+from lmshard.jobs.tokenize.digests import digests_of, map_shard_file
 from lmshard.jobs.tokenize.parts import PartStore
 from lmshard.storage import Location, locate
 
@@ -34,12 +32,9 @@ def keys_of(tokens: Array, mask: Array | None, index: Array) -> Array:
 
 
 def keys_of_shard(root: Location, kind: KindName, dtype: str, shard: ShardEntry) -> Array:
-    def mapped(folder: str, its_dtype: np.dtype[Any], items: int) -> Array:
-        return map_array(root / layout.shard_file(folder, shard["number"], shard["tokens"]), its_dtype, items)
-
-    tokens = mapped(layout.SHARDS, np.dtype(dtype), shard["tokens"])
-    mask = mapped(layout.MASKS, np.dtype(bool), shard["tokens"]) if layout.has_masks(kind) else None
-    return keys_of(tokens, mask, mapped(layout.INDEX, layout.index_dtype(kind), shard["documents"]))
+    tokens = map_shard_file(root, shard, layout.SHARDS, np.dtype(dtype))
+    mask = map_shard_file(root, shard, layout.MASKS, np.dtype(bool)) if layout.has_masks(kind) else None
+    return keys_of(tokens, mask, map_shard_file(root, shard, layout.INDEX, layout.index_dtype(kind)))
 
 
 def first_equals(keys: Array, columns: tuple[str, ...]) -> Array:
