@@ -29,6 +29,8 @@ def are_plain(turns: Any) -> TypeGuard[list[Message]]:
     """Whether this is a list of messages that `messages_of` would give back as they are."""
     if type(turns) is not list:
         return False
+    if len(set(map(id, turns))) < len(turns):  # the tracer tells messages apart by identity, so these need copying
+        return False
     for turn in turns:
         if type(turn) is not dict or tuple(turn) != ("role", "content"):
             return False
