@@ -71,8 +71,10 @@ class PassedOver:
             groups.append(f"{reason} ({some_names(paths)})")
         everything = {path for paths in by_reason.values() for path in paths}
         folder = os.path.dirname(os.path.commonprefix([path.rstrip("/") for path in everything]))
-        place = f" in {folder}" if folder else ""
-        return f"Passed over {len(everything):,}{place}: {'; '.join(groups)}. Name a file to have it read."
+        place = f"in {folder}" if folder else "found"
+        return (
+            f"Passed over {len(everything):,} of the paths {place}: {'; '.join(groups)}. Name a file to have it read."
+        )
 
 
 def _may_be_data(path: str, formats: set[str]) -> bool:

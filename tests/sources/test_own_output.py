@@ -34,7 +34,7 @@ def folder(tmp_path, dataset):
 def test_datasets_runs_and_exports(folder, pattern):
     names, (warning,) = found(f"{folder}{pattern}")
     assert names == [f"{folder}/deep/done/mine.jsonl", f"{folder}/tokenizer/a.jsonl"]
-    assert f"Passed over 3 in {folder}: written by lmshard (begun, done, export)" in warning
+    assert f"Passed over 3 of the paths in {folder}: written by lmshard (begun, done, export)" in warning
 
 
 def test_in_a_bucket(dataset, tmp_path):
