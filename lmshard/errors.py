@@ -13,6 +13,10 @@ class LmshardError(ValueError):
     """An expected failure. The message names the cause and the remedy."""
 
 
+class PipeInterrupted(KeyboardInterrupt):
+    """Of a run that cannot resume, since its input can be read only once."""
+
+
 class LmshardWarning(UserWarning):
     """Something was guessed, left out or read twice, and the work went on."""
 

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 
 from lmshard.api.work import Result, perform
 from lmshard.display.phrases import safe
-from lmshard.errors import LmshardError, explain
+from lmshard.errors import LmshardError, PipeInterrupted, explain
 from lmshard.observer import Observer
 from lmshard.runner.process import INTERRUPTS, become_driver, end_with_parent
 from lmshard.storage.remote.patience import report_outages_to
@@ -53,6 +53,8 @@ def main(descriptor: int, caller: int) -> None:
             ending = _result_or_error(pipe, sender)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # nothing is left to interrupt
+    except PipeInterrupted:
+        ending = LmshardError("The job was stopped by SIGTERM. It read a pipe, so it must start again.")
     except KeyboardInterrupt:
         ending = LmshardError("The job was stopped by SIGTERM. Make the same call again, to resume.")
     sender.send("ending", ending)

@@ -7,7 +7,7 @@ import click
 
 from lmshard.cli import looking, working
 from lmshard.display.phrases import tell
-from lmshard.errors import LmshardError, explain
+from lmshard.errors import LmshardError, PipeInterrupted, explain
 from lmshard.runner.process import become_driver
 from lmshard.storage.remote.patience import report_outages_to
 from lmshard.version import __version__
@@ -26,6 +26,9 @@ class _Commands(click.Group):
         except (LmshardError, OSError) as error:
             tell(f"error: {explain(error) if isinstance(error, OSError) else error}")
             sys.exit(1)
+        except PipeInterrupted:
+            tell("Interrupted. A run on standard input or a pipe cannot resume, and must start again.")
+            sys.exit(130)
         except KeyboardInterrupt:
             if ctx.invoked_subcommand in ("tokenize", "pack") or ctx.meta.get(working.RESUMES):
                 tell("Interrupted. Run the same command again (without --overwrite) to resume.")

@@ -15,7 +15,7 @@ _BAR_WIDTH = 40
 _UNFINISHED_STATES = {
     "running": "is running.",
     "failed": "has failed.",
-    "stopped": "is unfinished, and nothing is running. The same command resumes it.",
+    "stopped": "is unfinished, and nothing is running. The same command resumes it, unless it read a pipe.",
 }
 
 

@@ -229,7 +229,7 @@ class TokenizeOptions(RecordOptions, ShardingOptions):
     revision: str | None = option(Text(), None, "A branch, tag or commit of a hub dataset.")
     download: bool = option(Switch(), False, "Fetch hub files into the standard cache, rather than streaming them.")
     on_error: OnError = option(OneOf(OnError), "fail", "skip lists each bad record in bad_records.jsonl.")
-    max_errors: float = option(Share(), "1%", "Fail if more records than this are bad.")
+    max_errors: float = option(Share(), "1%", "Fail if more records than this share, or count, are bad.")
     sizes: Sizes = Sizes()
 
     def __post_init__(self) -> None:

@@ -36,6 +36,8 @@ class SampleOptions:
             raise LmshardError(f"shuffle must be True, False or 'blocks', not {self.shuffle!r}.")
         if isinstance(self.data, Mapping):
             self._check_mixture(self.data)
+        elif isinstance(self.data, list | tuple | set):
+            raise LmshardError("To mix datasets, give each a weight in a dict, as in {'web': 3, 'code': 1}.")
         self._keep("seed", whole_number("seed", self.seed, least=None))
         for name, least in (("seq_len", 1), ("epochs", 1), ("max_samples", 0), ("max_samples_per_source", 1)):
             if getattr(self, name) is not None:

@@ -36,17 +36,14 @@ class BlockRecords:
 
 
 class BlockCutter:
-    def __init__(self, chunks: Chunks, start: int = 0) -> None:
-        """The first block begins at the byte `start`, which must begin a line."""
+    def __init__(self, chunks: Chunks) -> None:
         self._chunks = chunks
         self._held = b""  # read, and not yet given out
-        self._to_pass = start
-        self.position = start
+        self.position = 0
         self.is_at_end = False
 
     def block(self, size: int) -> Chunks:
         """The lines that begin in the next `size` bytes. Read all of it before asking for another."""
-        self._pass_to_start()
         stop = self.position + size
         while chunk := self._next():
             end = chunk.find(b"\n", max(0, stop - 1 - self.position)) + 1
@@ -56,11 +53,6 @@ class BlockCutter:
             yield chunk
             if end:
                 return
-
-    def _pass_to_start(self) -> None:
-        while self._to_pass and (chunk := self._next()):
-            self._held = chunk[self._to_pass :]
-            self._to_pass = max(0, self._to_pass - len(chunk))
 
     def _next(self) -> bytes:
         """Empty at the end."""

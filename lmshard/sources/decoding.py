@@ -139,8 +139,9 @@ def _gathered(chunks: Chunks) -> Chunks:
 
 
 def _frames_output(chunks: Chunks, codec: str) -> Chunks:
-    _, new_frame, output, most_input = _CODECS[codec]
+    magic, new_frame, output, most_input = _CODECS[codec]
     frame = None
+    has_magic = True  # whether the frame began as one should
     for data in _in_steps(chunks, most_input):
         while data:
             if frame is None:
@@ -148,16 +149,26 @@ def _frames_output(chunks: Chunks, codec: str) -> Chunks:
                 if not data:
                     break
                 frame = new_frame()
+                has_magic = re.match(magic, data) is not None
             try:
                 yield from filter(None, output(frame, data))
             except Exception as error:  # each library has its own
-                raise BrokenFile(f"the {codec} data is damaged ({brief(error)}). Fetch the file again") from None
+                raise _damaged(codec, error, has_magic) from None
             if not frame.eof:
                 break
             data = frame.unused_data
             frame = None
     if frame is not None:
         raise BrokenFile(f"the {codec} data is truncated: it ends in mid-stream. Fetch the file again")
+
+
+def _damaged(codec: str, error: Exception, has_magic: bool) -> BrokenFile:
+    if has_magic:
+        return BrokenFile(f"the {codec} data is damaged, here or earlier ({brief(error)}). Fetch the file again")
+    return BrokenFile(
+        f"the {codec} data ends here and other bytes follow, so the file is damaged or was added to. Fetch the file "
+        "again, or move what was added to a file of its own"
+    )
 
 
 def text_encoding(head: bytes, declared: str | None) -> tuple[str, int]:

@@ -2,7 +2,10 @@
 
 import gzip
 import json
+import os
 import random
+import signal
+import subprocess
 
 import pytest
 import zstandard
@@ -12,7 +15,7 @@ from lmshard.jobs.tokenize import encode_blocks
 from lmshard.jobs.tokenize.encode_unit import EncodeUnit
 from lmshard.sources import jsonl as jsonl_reader
 from lmshard.sources.blocks import BlockCutter
-from tests.support import conversations, files, finish, jsonl, spawn, write
+from tests.support import conversations, files, finish, jsonl, spawn, wait_for, write
 from tests.vocabularies import template
 
 
@@ -27,8 +30,8 @@ def test_blocks_are_whole_lines_and_add_up(seed):
     rng = random.Random(seed)
     text = bytes(rng.choices(b"abc\n", k=300))
     cuts = sorted(rng.choices(range(301), k=20))
-    start = rng.choice([0, text.index(b"\n", 100) + 1])
-    cutter = BlockCutter(iter([text[low:high] for low, high in zip([0, *cuts], [*cuts, 300])]), start)
+    start = 0
+    cutter = BlockCutter(iter([text[low:high] for low, high in zip([0, *cuts], [*cuts, 300])]))
     while not cutter.is_at_end:
         size = rng.randint(1, 40)
         stop = text.find(b"\n", start + size - 1) + 1 or 300
@@ -94,6 +97,62 @@ def test_a_resumed_file_does_not_encode_its_finished_blocks_again(tokenize, tmp_
     stop = 10**9
     assert outcome(tokenize.sized(source, {"block_bytes": 7000}, workers=3, out=tokenize.out)) == expected
     assert min(map(int, log.read_text().split())) > 100_000
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("damaged_line", [0, 300])
+@pytest.mark.parametrize("options", [{}, {"max_docs": 595}])
+def test_a_sound_copy_of_the_same_size_and_time_replaces_the_damaged_text(
+    tokenize, tmp_path, workers, damaged_line, options
+):
+    lines = (f"line {number} of a download " + "word " * 100 for number in range(600))  # several chunks
+    data = gzip.compress(jsonl(lines), compresslevel=0)
+    source = write(tmp_path / "a.jsonl.gz", data)
+    expected = outcome(tokenize.sized(source, {}, **options))
+
+    def download(content):
+        os.utime(write(source, content), (1e9, 1e9))
+
+    damaged = data.replace(b"line %d of" % damaged_line, b"lime %d of" % damaged_line)
+    download(damaged.replace(b'"line 592', b"?line 592") if options else damaged)
+    with pytest.raises(LmshardError, match="damaged"):
+        tokenize.sized(source, {"block_bytes": 20_000}, workers, **options)
+    download(data)
+    assert outcome(tokenize.sized(source, {"block_bytes": 20_000}, workers, out=tokenize.out, **options)) == expected
+
+
+def test_a_fault_within_the_finished_blocks_stops_a_resumed_run(tokenize, tmp_path, texts):
+    members = [gzip.compress(jsonl(texts[at : at + 100])) for at in range(0, 600, 100)]
+    source = tmp_path / "a.jsonl.gz"
+
+    def run(damaged_member, **options):
+        data = [
+            bytes(part[:-5] + b"?" + part[-4:]) if at == damaged_member else part for at, part in enumerate(members)
+        ]
+        os.utime(write(source, b"".join(data)), (1e9, 1e9))
+        return outcome(tokenize.sized(source, {"block_bytes": 9000}, 1, **options))
+
+    expected = run(None)
+    out = tmp_path / "resumed"
+    for member in (5, 3):
+        with pytest.raises(LmshardError, match="damaged, here or earlier"):
+            run(member, out=out)
+    assert run(None, out=out) == expected
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
+def test_bytes_after_the_end_are_named(tokenize, tmp_path, texts, compress):
+    source = write(tmp_path / "a.jsonl.gz", compress(jsonl(texts[:9])) + b"a line that was appended\n")
+    assert "other bytes follow" in tokenize.error(source)
+
+
+def test_an_interrupted_pipe_is_not_said_to_resume(tokenize, texts):
+    process = spawn(*tokenize.arguments("-"), stdin=subprocess.PIPE)
+    process.stdin.write(jsonl(texts).decode() * 30)  # more than a first look takes
+    process.stdin.flush()
+    wait_for(lambda: any(tokenize.out.rglob("status.json")))
+    process.send_signal(signal.SIGINT)
+    assert "must start again" in finish(process, code=130)[1]
 
 
 @pytest.mark.slow

@@ -156,6 +156,11 @@ def test_a_state_from_another_order_is_refused(data, change, message):
         Loader(data, **{"seq_len": 16} | change).load_state_dict(Loader(data, 16).state_dict())
 
 
+def test_a_list_of_datasets_is_told_to_have_weights(data):
+    with pytest.raises(LmshardError, match="give each a weight"):
+        Loader([data, data], 16)
+
+
 def test_a_state_knows_its_data_but_not_its_path(tmp_path, data):
     state = Loader(data, 16).state_dict()
     Loader(counting(tmp_path / "copy", 103 * 16 + 9), 16).load_state_dict(state)

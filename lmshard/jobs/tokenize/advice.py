@@ -34,4 +34,4 @@ def remedy_for_text(names: list[str], form: str | None, records: int) -> str:
         return f"{remedy}, or to fine-tune, pass --prompt-field {asked[0]} --completion-field {answered[0]}"
     if form in ("csv", "tsv", "tsv-unquoted"):
         return f"{remedy}; if those are values, the file has no header, so add one"
-    return f"{remedy}. A field cannot lie within a list: save such a list's records as JSON Lines"
+    return f"{remedy}. If the text lies within a list, save that list's records as JSON Lines"

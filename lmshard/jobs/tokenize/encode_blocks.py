@@ -10,12 +10,12 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from lmshard.encode.choice.encoder import merge_choices
 from lmshard.encode.engine import REFERENCE
+from lmshard.jobs.tokenize.block_notes import BlockNote, BlockNotes, BlockText
 from lmshard.jobs.tokenize.encode_unit import EncodeUnit, Limits, UnitSummary
 from lmshard.runner.pool import Pool
 from lmshard.runner.task import Report
@@ -47,7 +47,10 @@ class EncodeInBlocks(Struct, frozen=True):
             text = JsonLines(b"", failing(error), may_be_one_object=False)
         if text is None:
             return work.encode([records], work.name, report)
-        return _Feeder(self, text, lambda tokens: report(records.bytes_read, tokens)).run()
+        feeder = _Feeder(self, text, lambda tokens: report(records.bytes_read, tokens))
+        if not feeder.take_finished_blocks():
+            return self.run(report)  # the stale notes are gone, and the first of their blocks must be read again
+        return feeder.run()
 
     def size_at(self, start: int) -> int:
         if self.block_bytes:
@@ -62,11 +65,6 @@ class _Block(NamedTuple):
     start: int  # in the text
     slot: int = -1  # that holds it
     length: int = 0
-
-
-class _BlockNote(Struct):
-    stop: int
-    summary: UnitSummary
 
 
 class _Joined:
@@ -113,7 +111,8 @@ class _Feeder:
         self._text = text
         self._report = report
         self._joined = _Joined(task.work.limits)
-        self._cutter = BlockCutter(text.chunks, self._take_finished_blocks())
+        self._cutter = BlockCutter(text.chunks)
+        self._notes = BlockNotes(task.work)
         slots = task.workers + 1 if task.workers > 1 else 0  # one is filled while all workers are busy
         self._slots = [mmap.mmap(-1, _SLOT_BYTES) for _ in range(slots)]
         self._free_slots = list(range(slots))
@@ -132,14 +131,20 @@ class _Feeder:
         assert self._joined.summary
         return self._joined.summary
 
-    def _take_finished_blocks(self) -> int:
-        """Those of an earlier attempt. Returns where they end."""
-        start = 0
-        while not self._joined.is_over and (file := self._work.store.file(self._note_name(start))).is_file():
-            note = msgspec.json.decode(file.read(), type=_BlockNote)
-            self._joined.add(self._joined.blocks, note.summary)
-            start = note.stop
-        return start
+    def take_finished_blocks(self) -> bool:
+        """Those of an earlier attempt. False if one was made of other text: it and the later ones are forgotten."""
+        for note in self._notes.following(0):
+            block, summary = _Block(self._joined.blocks, note.start), note.summary
+            try:
+                if BlockText(self._text.head, self._cutter.block(note.stop - note.start)).digest() != note.digest:
+                    self._notes.forget_from(note.start)
+                    return False
+            except BrokenFile as error:  # the notes stay, since a connection may be all that failed
+                summary = self._encode(block, failing(error), lambda *_: None)
+            self._finish(block, summary)
+            if self._joined.is_over:
+                break
+        return True
 
     def _read(self, block: _Block) -> bool:
         """Encode the next block, or have it encoded. Returns whether another should follow."""
@@ -152,10 +157,11 @@ class _Feeder:
                 self._pool.submit(block)
                 return not self._cutter.is_at_end
             chunks = itertools.chain(self._chunks_in_slot(block), rest)
-        summary = self._encode(block, chunks, lambda _, tokens: self._report(self._joined.tokens + tokens))
+        text = BlockText(self._text.head, chunks)
+        summary = self._encode(block, iter(text), lambda _, tokens: self._report(self._joined.tokens + tokens))
         has_more = not _is_cut_short(summary) and not self._cutter.is_at_end
         if has_more:
-            self._write_note(block, self._cutter.position, summary)
+            self._notes.write(BlockNote(block.start, self._cutter.position, text.digest(), summary))
         self._finish(block, summary)
         return has_more
 
@@ -182,9 +188,10 @@ class _Feeder:
     @waiting_out_outages()
     def _encode_from_slot(self, block: _Block) -> UnitSummary:
         """In a worker."""
-        summary = self._encode(block, self._chunks_in_slot(block), lambda *_: None)
+        text = BlockText(self._text.head, self._chunks_in_slot(block))
+        summary = self._encode(block, iter(text), lambda *_: None)
         if block.length and not _is_cut_short(summary):
-            self._write_note(block, block.start + block.length, summary)
+            self._notes.write(BlockNote(block.start, block.start + block.length, text.digest(), summary))
         return summary
 
     def _encode(self, block: _Block, chunks: Chunks, report: Callable[[int, int], None]) -> UnitSummary:
@@ -202,13 +209,6 @@ class _Feeder:
             self._free_slots.append(block.slot)
         self._joined.add(block.number, summary)
         self._report(self._joined.tokens)
-
-    def _note_name(self, start: int) -> str:
-        return f"{self._work.name}-{start}.json"
-
-    def _write_note(self, block: _Block, stop: int, summary: UnitSummary) -> None:
-        with self._work.store.writing(self._note_name(block.start)) as file:
-            file.write(msgspec.json.encode(_BlockNote(stop, summary)))
 
 
 def _is_cut_short(summary: UnitSummary) -> bool:

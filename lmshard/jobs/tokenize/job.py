@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from lmshard.display.phrases import counted
 from lmshard.encode.choice.encoder import merge_choices, sort_subjects
 from lmshard.encode.kinds import settings_of
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, PipeInterrupted
 from lmshard.format import layout
 from lmshard.format.events import UNSTORED_NOTES, count_bad, notice_of
 from lmshard.format.manifest import Accounting, Contents, Manifest, TokenizerEntry, read_manifest
@@ -48,7 +48,12 @@ def tokenize(options: TokenizeOptions, observer: Observer) -> Outcome:
     plan = plan_run(options, observer)
     if options.detach and not plan.request.repeatable:
         raise LmshardError("A run on standard input or a pipe cannot detach. Save the input to a file first.")
-    return run_plan(plan, build_dataset, observer)
+    try:
+        return run_plan(plan, build_dataset, observer)
+    except KeyboardInterrupt:
+        if plan.request.repeatable:
+            raise
+        raise PipeInterrupted from None
 
 
 def plan_run(options: TokenizeOptions, observer: Observer) -> TokenizePlan:

@@ -14,6 +14,7 @@ from lmshard.jobs.tokenize.parts import Part, PartStore, Slice, count_records
 from lmshard.runner.workspace import BadInput
 from lmshard.sources.batches import Reading
 from lmshard.sources.inputs import Input, Unit
+from lmshard.sources.names import is_compressed
 from lmshard.sources.where.lacking import Lacking
 from lmshard.sources.where.rejections import MISFIT, count_reasons
 
@@ -174,7 +175,9 @@ class Ledger:
         stops = (bad for bad in self._bad_records() if not self._skip_bad or bad[2].reason in FATAL_REASONS)
         name, where, event = next(stops)
         if event.reason not in FATAL_REASONS:
-            return BadInput(f"{name}, {where}: {event.detail}, or pass --on-error skip.")
+            may_be_damage = is_compressed(name) and event.reason in ("broken_json", "invalid_utf8")
+            doubt = " A damaged download can look like this too: test it, as with `gzip -t`." if may_be_damage else ""
+            return BadInput(f"{name}, {where}: {event.detail}, or pass --on-error skip.{doubt}")
         if event.reason == MISFIT and self._appends:
             return BadInput(f"{name}, {where}: {event.detail}. {remedy_for_append('--where')}.")
         return BadInput(f"{name}, {where}: {event.detail}.")
