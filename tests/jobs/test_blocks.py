@@ -146,6 +146,7 @@ def test_bytes_after_the_end_are_named(tokenize, tmp_path, texts, compress):
     assert "other bytes follow" in tokenize.error(source)
 
 
+@pytest.mark.slow
 def test_an_interrupted_pipe_is_not_said_to_resume(tokenize, texts):
     process = spawn(*tokenize.arguments("-"), stdin=subprocess.PIPE)
     process.stdin.write(jsonl(texts).decode() * 30)  # more than a first look takes
