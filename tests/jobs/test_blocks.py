@@ -126,9 +126,7 @@ def test_a_fault_within_the_finished_blocks_stops_a_resumed_run(tokenize, tmp_pa
     source = tmp_path / "a.jsonl.gz"
 
     def run(damaged_member, **options):
-        data = [
-            bytes(part[:-5] + b"?" + part[-4:]) if at == damaged_member else part for at, part in enumerate(members)
-        ]
+        data = [part[:-5] + b"?" + part[-4:] if at == damaged_member else part for at, part in enumerate(members)]
         os.utime(write(source, b"".join(data)), (1e9, 1e9))
         return outcome(tokenize.sized(source, {"block_bytes": 9000}, 1, **options))
 

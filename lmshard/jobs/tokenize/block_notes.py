@@ -26,17 +26,17 @@ class BlockText:
 
     def __init__(self, head: bytes, chunks: Chunks) -> None:
         self._hasher = xxhash.xxh3_128(head)
-        self._chunks = chunks
+        self.chunks = self._digested(chunks)
 
-    def __iter__(self) -> Chunks:
-        for chunk in self._chunks:
+    def _digested(self, chunks: Chunks) -> Chunks:
+        for chunk in chunks:
             self._hasher.update(chunk)
             yield chunk
 
     def digest(self) -> str:
         """Of all the block. Reads what is left of it."""
-        for chunk in self._chunks:
-            self._hasher.update(chunk)
+        for _ in self.chunks:
+            pass
         return self._hasher.hexdigest()
 
 

@@ -158,7 +158,7 @@ class _Feeder:
                 return not self._cutter.is_at_end
             chunks = itertools.chain(self._chunks_in_slot(block), rest)
         text = BlockText(self._text.head, chunks)
-        summary = self._encode(block, iter(text), lambda _, tokens: self._report(self._joined.tokens + tokens))
+        summary = self._encode(block, text.chunks, lambda _, tokens: self._report(self._joined.tokens + tokens))
         has_more = not _is_cut_short(summary) and not self._cutter.is_at_end
         if has_more:
             self._notes.write(BlockNote(block.start, self._cutter.position, text.digest(), summary))
@@ -189,7 +189,7 @@ class _Feeder:
     def _encode_from_slot(self, block: _Block) -> UnitSummary:
         """In a worker."""
         text = BlockText(self._text.head, self._chunks_in_slot(block))
-        summary = self._encode(block, iter(text), lambda *_: None)
+        summary = self._encode(block, text.chunks, lambda *_: None)
         if block.length and not _is_cut_short(summary):
             self._notes.write(BlockNote(block.start, block.start + block.length, text.digest(), summary))
         return summary
