@@ -2,6 +2,8 @@
 
 import gc
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -133,6 +135,7 @@ def _close_clients() -> None:
     loop, thread = asyn.loop[0], asyn.iothread[0]
     if loop is None:
         return
+    threads = threading.enumerate()
     try:
         for system in _s3_clients:  # these are not always collected, and aiohttp then complains when Python exits
             if sessions := getattr(system, "_s3creator", None):
@@ -144,6 +147,15 @@ def _close_clients() -> None:
         asyn.reset_lock()
         _s3_clients.clear()
     loop.close()
+    _wait_until_gone([thread for thread in threads if not thread.is_alive()])
+
+
+def _wait_until_gone(ended: list[threading.Thread]) -> None:
+    """`join` returns before a thread's last C code has run. OpenSSL's takes a lock, which a fork would copy as held."""
+    deadline = time.monotonic() + _CLOSING_SECONDS
+    for thread in ended:
+        while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 os.register_at_fork(before=_close_clients)
