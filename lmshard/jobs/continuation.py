@@ -10,9 +10,9 @@ import msgspec
 from lmshard.display import Observer
 from lmshard.errors import LmshardError
 from lmshard.format.recipe import PackRecipe, SelectRecipe
-from lmshard.jobs.dataset import Outcome, run_plan
 from lmshard.jobs.find.job import FindPlan, SearchOutcome, run_search
 from lmshard.jobs.pack.job import PackPlan, build_packed
+from lmshard.jobs.resume import Outcome, run_plan
 from lmshard.jobs.select.job import build_selection
 from lmshard.jobs.select.plan import SelectPlan
 from lmshard.jobs.tokenize.job import build_dataset

@@ -24,8 +24,8 @@ from lmshard.options.commands import (
 from lmshard.storage import locate
 
 if TYPE_CHECKING:
-    from lmshard.jobs.dataset import Outcome
     from lmshard.jobs.find.job import SearchOutcome
+    from lmshard.jobs.resume import Outcome
 
 Result = dict[str, Any]  # what --json prints
 

@@ -23,7 +23,8 @@ from lmshard.display import Observer
 from lmshard.encode.documents import HASH_END
 from lmshard.format.manifest import Accounting
 from lmshard.inputs.input import Input
-from lmshard.jobs.dataset import Written, finished_file, open_run
+from lmshard.jobs.dataset import Written, finished_file
+from lmshard.jobs.resume import open_run
 from lmshard.jobs.select.job import build_selection
 from lmshard.jobs.select.plan import make_plan as plan_selection
 from lmshard.jobs.select.sample import CountHashes, Histogram, TakeBelow

@@ -32,18 +32,7 @@ from lmshard.format.manifest import (
 from lmshard.format.recipe import PackRecipe
 from lmshard.format.writing import check_index
 from lmshard.jobs.copying import ExcludedFile, check_here, check_shards, excluded_from, warn_of_no_match
-from lmshard.jobs.dataset import (
-    Conflict,
-    Outcome,
-    Request,
-    Written,
-    commit,
-    commit_append,
-    open_base,
-    refuse_conflicts,
-    run_plan,
-    stored_recipe,
-)
+from lmshard.jobs.dataset import Written, commit, commit_append
 from lmshard.jobs.pack.tasks import (
     CountExcluded,
     Group,
@@ -56,6 +45,7 @@ from lmshard.jobs.pack.tasks import (
     source_as_planned,
     source_manifest,
 )
+from lmshard.jobs.resume import Conflict, Outcome, Request, open_base, refuse_conflicts, run_plan, stored_recipe
 from lmshard.options.commands import PackOptions, Strategy, flag_of
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclude import Excluded

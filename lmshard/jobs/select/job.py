@@ -17,7 +17,8 @@ from lmshard.display import Observer, by_reason, counted
 from lmshard.format import layout
 from lmshard.format.manifest import Contents, Manifest, PartEntry, ShardEntry, read_manifest, validation_of
 from lmshard.jobs.copying import ExcludedFile, check_shards, warn_of_no_match
-from lmshard.jobs.dataset import Outcome, commit, run_plan
+from lmshard.jobs.dataset import commit
+from lmshard.jobs.resume import Outcome, run_plan
 from lmshard.jobs.select.plan import PlannedPart, SelectPlan, make_plan
 from lmshard.jobs.select.sample import Unit, sample
 from lmshard.jobs.select.scan import DigestSlices, ScanDocuments, Scanned

@@ -22,7 +22,7 @@ from lmshard.format.columns import PART, TypeConflict, Types, widened
 from lmshard.format.layout import KindName, sorted_distinct
 from lmshard.format.manifest import Choice, Contents, InputEntry, Manifest, add_accounting
 from lmshard.format.recipe import SelectRecipe, tokenize_recipe
-from lmshard.jobs.dataset import Request
+from lmshard.jobs.resume import Request
 from lmshard.jobs.select.scan import Parent
 from lmshard.options.commands import SelectOptions
 from lmshard.read.dataset import Dataset

@@ -38,7 +38,7 @@ from lmshard.inputs.discover import is_in_repository
 from lmshard.inputs.input import Input, Unit, entry_of, is_same, is_url
 from lmshard.inputs.records import Records
 from lmshard.inputs.stream import local_version
-from lmshard.jobs.dataset import Conflict, refuse_conflicts, stored_recipe
+from lmshard.jobs.resume import Conflict, refuse_conflicts, stored_recipe
 from lmshard.jobs.tokenize.encode import Limits
 from lmshard.jobs.tokenize.identify import match_inputs, stored_digests
 from lmshard.jobs.tokenize.plan import (

@@ -28,7 +28,8 @@ from lmshard.format.manifest import (
     read_manifest,
 )
 from lmshard.format.recipe import TokenizeRecipe
-from lmshard.jobs.dataset import DatasetOutput, Outcome, commit, commit_append, open_base, run_plan
+from lmshard.jobs.dataset import DatasetOutput, commit, commit_append
+from lmshard.jobs.resume import Outcome, open_base, run_plan
 from lmshard.jobs.tokenize.accounting import Corpus, Ingested, encode_corpus, free_unused_parts
 from lmshard.jobs.tokenize.append import plan_append, recognize_inputs
 from lmshard.jobs.tokenize.assemble import Extras, write_shards

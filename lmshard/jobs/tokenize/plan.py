@@ -40,7 +40,7 @@ from lmshard.inputs.filter import LacksFields
 from lmshard.inputs.input import Input, Unit, entry_of, is_url
 from lmshard.inputs.keep import MEND_FIELD, packed_fields
 from lmshard.inputs.records import Records
-from lmshard.jobs.dataset import Request
+from lmshard.jobs.resume import Request
 from lmshard.jobs.tokenize.encode import Limits
 from lmshard.options.commands import TokenizeOptions
 from lmshard.tokenizer.description import Description
