@@ -26,7 +26,7 @@ END_OF_TEXT = r"</s>|<eos>|<[^\w\n]*end.{0,3}of.{0,3}(?:text|sentence)[^\w\n]*>"
 SHARD_NAME = re.compile(r"_i_(\d+)_t_(\d+)\.npy$")
 _BAD_RECORDS_NAME = re.compile(r"bad_records(\.append-\d+)?\.jsonl")
 _EXPORT_NAME = re.compile(r"(train|val)([-_]\d{6,})?\.(bin|idx|ds|ds\.index|ds\.metadata|npy|csv\.gz|parquet)")
-_STEMS = {SHARDS: "shard", INDEX: "index", MASKS: "mask"}
+_STEMS = {INDEX: "index", MASKS: "mask"}
 
 
 class _StoredKind(NamedTuple):
@@ -43,13 +43,14 @@ _KINDS: dict[KindName, _StoredKind] = {
 }
 
 
-def shard_file(folder: str, number: int, tokens: int) -> str:
-    """The path, below the dataset, of a shard or of its index or mask.
+def shard_name(folder: str, number: int, tokens: int) -> str:
+    """Of a shard, or of its index or mask. Only shards carry a count, so that a search for them finds nothing else."""
+    return f"shard_i_{number:06}_t_{tokens}.npy" if folder == SHARDS else f"{_STEMS[folder]}_i_{number:06}.npy"
 
-    Only shards carry a count, so that a recursive search for shard names finds nothing else.
-    """
-    count = f"_t_{tokens}" if folder == SHARDS else ""
-    return f"{folder}/{_STEMS[folder]}_i_{number:06}{count}.npy"
+
+def shard_file(folder: str, number: int, tokens: int) -> str:
+    """Its path below the dataset."""
+    return f"{folder}/{shard_name(folder, number, tokens)}"
 
 
 def bad_records_file(append: int) -> str:

@@ -199,7 +199,7 @@ class Manifest(Contents, _Appended):
 
 def fingerprint(value: Any) -> str:
     """A short, stable digest of a JSON value."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(value, sort_keys=True, check_circular=False).encode()).hexdigest()[:32]
 
 
 def shards_fingerprint(shards: list[ShardEntry]) -> str:

@@ -56,7 +56,9 @@ def require_type(values: list[Any], hint: Any, name: str) -> None:
     elif origin in (typing.Union, types.UnionType):
         _require_instances(values, arguments, name)
         for option in arguments:
-            require_type([value for value in values if isinstance(value, _classes(option))], option, name)
+            classes = _classes(option)
+            its_types = {found for found in set(map(type, values)) if issubclass(found, classes)}
+            require_type([value for value in values if type(value) in its_types], option, name)
     else:
         _require_instances(values, (hint,), name)
     if origin is list:

@@ -71,9 +71,8 @@ class Files:
         In a very large folder, the rest are checked when they are first read.
         """
         if not folder.is_remote:  # where names cost much less than sizes
-            present = set(folder.names())
-            if absent := next((name for name in wanted if name not in present), None):
-                raise missing(folder / absent)
+            if absent := wanted.keys() - folder.names():
+                raise missing(folder / min(absent))
             if not sizes:
                 return
         for (name, items), info in zip(wanted.items(), folder.infos(list(wanted), at_any_cost=not self._listed)):

@@ -15,6 +15,7 @@ from lmshard.read.samples import Questions, open_samples
 from lmshard.read.schedule import Schedule, Source, Stage, Used
 from lmshard.read.sequence import Usage, require_one_tokenizer
 from lmshard.storage import PathLike
+from lmshard.storage.location import opening_together
 
 
 class PlanUsage(Usage):
@@ -28,7 +29,8 @@ class Plan:
         declared = read_declaration(plan)
         self.seed = declared.seed
         self.max_epochs = {name: source.max_epochs for name, source in declared.sources.items()}
-        self.sources = {name: _open(name, source.path) for name, source in declared.sources.items()}
+        with opening_together(len(declared.sources)):
+            self.sources = {name: _open(name, source.path) for name, source in declared.sources.items()}
         self.stages = stages_of(declared, {name: dataset.seq_len for name, dataset in self.sources.items()})
         self.max_seq_len = declared.max_seq_len or max(stage.seq_len for stage in self.stages)
         self.steps = self.stages[-1].stop

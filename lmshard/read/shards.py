@@ -201,10 +201,12 @@ class ListedShards(ShardSet):
 
     def _check_folder(self, folder: str) -> None:
         dtype = {layout.SHARDS: self.dtype, layout.INDEX: self.index_dtype, layout.MASKS: np.dtype(bool)}[folder]
-        wanted = {}
-        for shard in self.shards:
-            name = layout.shard_file(folder, shard.number, shard.tokens).removeprefix(f"{folder}/")
-            wanted[name] = shard.documents if folder == layout.INDEX else shard.tokens
+        wanted = {
+            layout.shard_name(folder, shard.number, shard.tokens): (
+                shard.documents if folder == layout.INDEX else shard.tokens
+            )
+            for shard in self.shards
+        }
         self._files.check(self.root / folder, wanted, dtype, sizes=folder == layout.SHARDS)
 
 

@@ -70,7 +70,7 @@ def atomic_file(path: Path, durable: bool, private: bool) -> Iterator[BinaryIO]:
 
 
 def is_temporary(name: str) -> bool:
-    return _TEMPORARY.fullmatch(name) is not None
+    return name.startswith(".") and _TEMPORARY.fullmatch(name) is not None
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar
 
@@ -22,6 +22,7 @@ _MOST_LOOKED_AT = 20_000  # past this, every rank asking for every size would sw
 
 outages_are_waited_out: ContextVar[bool] = ContextVar("outages_are_waited_out", default=False)
 denials_are_expected: ContextVar[bool] = ContextVar("denials_are_expected", default=False)
+_datasets_opened: ContextVar[int] = ContextVar("datasets_opened", default=1)
 
 
 class StoreError(LmshardError):
@@ -33,24 +34,31 @@ class Denied(StoreError):
 
 
 @contextmanager
-def waiting_out_outages(wanted: bool = True) -> Iterator[None]:
-    """For work that is under way. At the start, a store that does not answer is most likely misnamed."""
-    token = outages_are_waited_out.set(wanted)
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        outages_are_waited_out.reset(token)
+        variable.reset(token)
+
+
+@contextmanager
+def waiting_out_outages(wanted: bool = True) -> Iterator[None]:
+    """For work that is under way. At the start, a store that does not answer is most likely misnamed."""
+    with _setting(outages_are_waited_out, wanted):
+        yield
+
+
+def opening_together(datasets: int) -> AbstractContextManager[None]:
+    """They share the limit on how many files of a disk are looked at."""
+    return _setting(_datasets_opened, datasets)
 
 
 def unless_denied(look: Callable[[], T]) -> T | None:
     """For a look at what may not exist. Without the right to list, S3 denies a missing file, and any folder."""
-    token = denials_are_expected.set(True)
-    try:
+    with _setting(denials_are_expected, True), suppress(Denied):
         return look()
-    except Denied:
-        return None
-    finally:
-        denials_are_expected.reset(token)
+    return None
 
 
 class FileInfo(NamedTuple):
@@ -147,7 +155,7 @@ class Location(ABC):
 
     def infos(self, names: Sequence[str], at_any_cost: bool = False) -> list[FileInfo | None]:
         """Of these files of this folder, or of as many of the first as can be looked at quickly."""
-        return [(self / name).info() for name in names[:_MOST_LOOKED_AT]]
+        return [(self / name).info() for name in names[: _MOST_LOOKED_AT // _datasets_opened.get()]]
 
     def can_move(self) -> bool:
         """Whether this folder can be given another name in one step."""

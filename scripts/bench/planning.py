@@ -11,8 +11,12 @@ from typing import Any
 import numpy as np
 
 import lmshard
+from lmshard.format import layout
+from lmshard.format.arrays import header_of, probe_of, probe_ranges
+from lmshard.format.manifest import manifest_checksum, manifest_text, shards_fingerprint
 from scripts.bench.harness import Bench, Results, clocked, output
 from scripts.bench.reading import BATCH, LENGTH, rate
+from tests import vocabularies
 
 SOURCES, STAGES, TOKENS, DOCUMENTS = 100, 20, 15 * 10**12, 10_000
 
@@ -28,15 +32,32 @@ print(json.dumps({"seconds": time.perf_counter() - began}))
 """
 
 
+def sparse_dataset(folder: Path, sizes: list[int], model: dict[str, Any]) -> None:
+    """Shards of zeros, under the manifest of a real dataset. It lists an input for every 150M tokens."""
+    shards, probe = [], probe_of([np.zeros(part.stop - part.start, np.uint16) for part in probe_ranges(min(sizes))])
+    for name in layout.shard_folders("text"):
+        (folder / name).mkdir(parents=True)
+    for number, size in enumerate(sizes, 1):
+        with open(folder / layout.shard_file(layout.SHARDS, number, size), "wb") as file:
+            file.truncate(file.write(header_of(np.dtype(np.uint16), (size,))) + 2 * size)
+        (folder / layout.shard_file(layout.INDEX, number, size)).touch()  # plain windows do not read it
+        counts = {"number": number, "tokens": size, "trained": size, "documents": 1}
+        shards.append(model["shards"][-1] | counts | {"probes": {layout.SHARDS: probe}})
+    inputs = model["inputs"] * (sum(sizes) // 150_000_000 + 1)
+    manifest = model | {"shards": shards, "inputs": inputs, "files": {}, "fingerprint": shards_fingerprint(shards)}
+    (folder / layout.MANIFEST).write_text(manifest_text(manifest | {"checksum": manifest_checksum(manifest)}))
+
+
 def sparse_plan(folder: Path, shard_tokens: int) -> Path:
     """The sources hold 15T tokens too, and their sizes fall as 1 / n. Each stage has its own weights and shape."""
     rng, shares = np.random.default_rng(0), 1 / np.arange(1, SOURCES + 1)
-    sources = {}
+    folder.mkdir()
+    (folder / "model.txt").write_text("One document.")
+    lmshard.tokenize(folder / "model.txt", folder / "model", tokenizer=vocabularies.GPT2, val_tokens=0)
+    sources, model = {}, json.loads((folder / "model" / layout.MANIFEST).read_text())
     for number, tokens in enumerate(shares / shares.sum() * TOKENS):
-        (folder / f"source-{number}").mkdir(parents=True)
         whole, rest = divmod(int(tokens), shard_tokens)
-        for shard, size in enumerate([shard_tokens] * whole + [rest], 1):
-            np.lib.format.open_memmap(folder / f"source-{number}/s_i_{shard}_t_{size}.npy", "w+", np.uint16, (size,))
+        sparse_dataset(folder / f"source-{number}", [shard_tokens] * whole + [rest], model)
         sources[f"source-{number}"] = {"path": f"source-{number}", "max_epochs": 8}
     stages = [
         {
@@ -61,7 +82,7 @@ def place_documents(plan: lmshard.Plan) -> None:
 
 def at_scale(bench: Bench, shard_tokens: int) -> dict[str, Any]:
     path = sparse_plan(bench.scratch / "sparse-plan", shard_tokens)
-    result: dict[str, Any] = {"shards": sum(1 for _ in path.parent.glob("*/*.npy"))}
+    result: dict[str, Any] = {"shards": sum(1 for _ in path.parent.glob("source-*/shards/*"))}
     for step, share in ("first", 0), ("middle", 0.5), ("last", 1):
         runs = [output(sys.executable, "-c", FIRST_BATCH, path, share)["seconds"] for _ in range(bench.repeats)]
         result[f"seconds to a batch of the {step} step"] = statistics.median(runs)
