@@ -4,6 +4,8 @@ For a name such as `owner/name`, `datasets` lists the split's files. lmshard rea
 gives the same rows, and otherwise streams the rows through `datasets`. An `hf://` URL is listed by the hub's client.
 """
 
+import copy
+import functools
 import glob
 import itertools
 import os
@@ -15,9 +17,11 @@ from typing import Any
 from lmshard.errors import LmshardError, brief
 from lmshard.fields import find_path
 from lmshard.inputs.batches import BatchFilter, Reading, RecordBatch, Unreachable
+from lmshard.inputs.filesystems import search
 from lmshard.inputs.filter import LacksFields, RecordFilter
 from lmshard.inputs.input import HubStream, Input, suggested_format
-from lmshard.inputs.urls import Transient, hub_headers, hub_library, retrying, search
+from lmshard.inputs.retries import RateLimited, Transient, retrying
+from lmshard.storage.backoff import TOO_MANY_REQUESTS
 from lmshard.storage.hub import ACCEPT_TERMS, COMMIT, error_kinds, is_transient
 
 # A card that sets one of these changes the rows, so only `datasets` can read its files.
@@ -116,6 +120,46 @@ def read_stream(stream: HubStream, reading: Reading, record_filter: RecordFilter
         raise Unreachable(
             f"`datasets` failed after row {row} ({cause}). Run the same command again to resume"
         ) from None
+
+
+@functools.cache
+def hub_library() -> Any:
+    """`huggingface_hub`, made to wait out a rate limit in every request, including those that `datasets` sends."""
+    import huggingface_hub
+    import huggingface_hub.utils
+
+    huggingface_hub.utils.disable_progress_bars()
+    default = huggingface_hub.get_session()  # copied, since its hooks keep HF_HUB_OFFLINE working
+    if hasattr(huggingface_hub, "set_client_factory"):
+        settings = {name: getattr(default, name) for name in ("event_hooks", "follow_redirects", "timeout")}
+        huggingface_hub.set_client_factory(lambda: _with_retries(type(default)(**settings)))
+        os.register_at_fork(before=huggingface_hub.close_session)
+    else:  # before 1.0, which transformers 4 needs, each process has a session of `requests`
+        huggingface_hub.configure_http_backend(lambda: _with_retries(copy.deepcopy(default)))
+    return huggingface_hub
+
+
+def hub_headers() -> dict[str, str]:
+    """These hold the user's token, if there is one."""
+    return dict(hub_library().utils.build_hf_headers(library_name="lmshard"))
+
+
+def _with_retries(client: Any) -> Any:
+    """Both `httpx` and `requests` pass every request through the client's `send`."""
+    send = client.send
+
+    def send_once(request: Any, options: dict[str, Any]) -> Any:
+        response = send(request, **options)
+        if response.status_code == TOO_MANY_REQUESTS:
+            response.close()
+            raise RateLimited(response)
+        return response
+
+    def send_with_retries(request: Any, **options: Any) -> Any:
+        return retrying(lambda: send_once(request, options))
+
+    client.send = send_with_retries
+    return client
 
 
 def _datasets() -> Any:

@@ -223,6 +223,11 @@ def of_local(path: str, status: os.stat_result) -> str:
     return f"{inode} {status.st_size} {status.st_mtime_ns}"  # others make them up, and may repeat one
 
 
+def remote_input(url: str, size: int, version: str) -> Input:
+    known_as = of_url(url, size, version)
+    return Input(redact(url), size, version, location=url, identity=known_as, query=query_digest(url) or None)
+
+
 def of_url(url: str, size: int | None, version: str) -> str:
     """The same under every signature. Where a token alone may select the file, only an ETag says that it did not."""
     scheme, _, rest = redact(url).partition("://")

@@ -14,7 +14,6 @@ import json
 import os
 import posixpath
 import re
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmshard.errors import LmshardError, brief, explain, tell, warn
+from lmshard.storage.backoff import TOO_MANY_REQUESTS, RateLimit
 from lmshard.storage.local import LocalLocation
 from lmshard.storage.location import FileInfo, Location, StoreError
 
@@ -38,8 +38,6 @@ _URL = re.compile(
     r"(?P<root>(?i:hf)://datasets/(?P<name>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/(?:pr|convert)/[^/#]+|[^/#]+))?)"
     rf"(?P<path>/.*?)?(?:#(?P<commit>{COMMIT.pattern}))?"
 )
-_RATE_LIMIT_WAIT = re.compile(r"\bt=(\d+)")  # in the RateLimit header
-_TOO_MANY_REQUESTS = 429
 _ANSWER_SECONDS = 10  # after which the hub counts as down, when it is asked for a branch's commit
 
 
@@ -219,15 +217,15 @@ class _Repository:
 
     def _ask(self, function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
         """One call of the hub's client, which is made again after a rate limit."""
+        rate_limit = RateLimit()
         while True:
             try:
                 return function(*arguments, **keywords)
             except Exception as error:  # the client raises dozens of kinds, which differ between its versions
-                seconds = _rate_limit_wait(error)
-                if seconds is None:
+                refusals = [response for response in _responses(error) if response.status_code == TOO_MANY_REQUESTS]
+                if not refusals or rate_limit.has_lasted_too_long:
                     raise self._explain(error) from None
-            tell(f"The hub limits its requests. Waiting {seconds} s for {self.url}.")
-            time.sleep(seconds)
+            rate_limit.wait(f"The hub limits the requests for {self.url}", refusals[0].headers)
 
     def _explain(self, error: Exception) -> StoreError:
         kinds = error_kinds(error)
@@ -310,14 +308,6 @@ def is_transient(error: BaseException) -> bool:
 def error_kinds(error: BaseException) -> set[str]:
     """The names of the classes of an error and its causes, which spares importing each library that defines one."""
     return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
-
-
-def _rate_limit_wait(error: BaseException) -> int | None:
-    for response in _responses(error):
-        wait = _RATE_LIMIT_WAIT.search(response.headers.get("RateLimit", ""))
-        if wait and response.status_code == _TOO_MANY_REQUESTS:
-            return int(wait[1]) + 1
-    return None
 
 
 def _responses(error: BaseException) -> list[Any]:

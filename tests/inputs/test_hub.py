@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import lmshard
-from lmshard.inputs import urls
+from lmshard.inputs import http
 from tests.inputs.servers import Hub, Server, commit
 from tests.inputs.test_identity import as_released
 from tests.inputs.test_remote import parquet
@@ -41,10 +41,10 @@ print(json.dumps([list(datasets.load_dataset(*names, split="train")["text"]) for
 WITHOUT_WAITING = """
 import os, time, types, urllib.request
 from lmshard.cli import main
-from lmshard.inputs import urls
+from lmshard.storage import backoff
 def sleep(seconds):
     urllib.request.urlopen(f"{os.environ['HF_ENDPOINT']}/sleep?{seconds}").close()
-urls.time = types.SimpleNamespace(sleep=sleep, time=time.time)
+backoff.time = types.SimpleNamespace(sleep=sleep, time=time.time)
 main()
 """
 # The command line, with units so small that many workers share each file.
@@ -259,7 +259,7 @@ def test_the_token_goes_to_the_hubs_own_urls_alone(hub, tmp_path):
 )
 def test_which_urls_are_the_hubs(monkeypatch, origin, is_hub):
     monkeypatch.delenv("HF_ENDPOINT", raising=False)
-    assert urls.is_hub_file(f"{origin}/datasets/org/web/resolve/main/a.parquet") == is_hub
+    assert http.is_hub_file(f"{origin}/datasets/org/web/resolve/main/a.parquet") == is_hub
 
 
 def test_a_test_set_on_the_hub(hub, dataset):

@@ -16,6 +16,7 @@ from lmshard.inputs import input as names
 from lmshard.inputs import urls
 from lmshard.inputs.discover import Finder
 from lmshard.inputs.stream import Raw
+from lmshard.storage import backoff
 from tests.support import decoded, files, jsonl, run, write
 
 
@@ -44,7 +45,7 @@ def test_faults_in_transfer_give_the_bytes_of_a_clean_run(tokenize, tmp_path, se
 
 def test_retry_after_is_honoured_and_attempts_are_bounded(server, monkeypatch):
     waits = []
-    monkeypatch.setattr(urls, "time", SimpleNamespace(sleep=waits.append, time=time.time))
+    monkeypatch.setattr(backoff, "time", SimpleNamespace(sleep=waits.append, time=time.time))
     server.files["/a"], server.faults = b"data", [429]
     assert (urls.describe(f"{server.url}/a").size, waits) == (4, [1])
     server.faults = [503] * 50
@@ -114,16 +115,18 @@ def test_any_order_of_reads_gives_the_files_bytes(server, seed):
         ({"RateLimit": '"resolvers";r=0;t=280'}, 281),
         ({"RateLimit": '"day";r=5;t=9000, "api"; t=7; r=0', "Retry-After": "2"}, 8),
         ({"RateLimit": "nonsense", "Retry-After": "nan"}, 0),
+        ({"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, pytest.approx(4102444800 - time.time(), abs=86400)),
+        ({"Retry-After": "Thu, 01 Jan 1970 00:00:00 GMT"}, 0),
     ],
 )
 def test_the_wait_that_a_server_asks_for(headers, seconds):
-    assert urls.asked_wait(headers) == seconds
+    assert backoff.asked_wait(headers) == seconds
 
 
 def test_a_rate_limit_is_waited_out_for_an_hour(server, monkeypatch, capsys):
     waits = []
-    monkeypatch.setattr(urls, "time", SimpleNamespace(sleep=waits.append, time=lambda: sum(waits)))
-    monkeypatch.setattr(urls, "_announced_until", 0)
+    monkeypatch.setattr(backoff, "time", SimpleNamespace(sleep=waits.append, time=lambda: sum(waits)))
+    monkeypatch.setattr(backoff, "_announced_until", 0)
     server.files["/a"], server.faults = b"data", [429] * 30
     assert urls.describe(f"{server.url}/a").size == 4
     assert "warning: HTTP 429 Too Many Requests from 127.0.0.1. Waiting" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from huggingface_hub import constants, file_download, scan_cache_dir
 import lmshard
 import lmshard.torch
 from lmshard import LmshardError, LmshardWarning
-from lmshard.storage import hub as hub_storage
+from lmshard.storage import backoff
 from tests.inputs.servers import Hub, HubHandler, commit
 from tests.read.test_llmc import write_bin
 from tests.read.test_megatron import build
@@ -166,11 +166,20 @@ def test_a_rate_limit_is_waited_out(hub, dataset, monkeypatch):
     def sleep(seconds):
         hub.now += seconds
 
-    monkeypatch.setattr(hub_storage, "time", types.SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(backoff, "time", types.SimpleNamespace(sleep=sleep, time=lambda: hub.now))
     lmshard.open(URL)
     hub.limits["api"] = 1
     assert lmshard.open(URL).fingerprint == dataset.fingerprint
     assert (hub.refused, hub.now) == ({"api": 1}, 301)
+
+
+def test_retry_after_is_honoured_for_an_hour(hub, monkeypatch):
+    waits = []
+    monkeypatch.setattr(backoff, "time", types.SimpleNamespace(sleep=waits.append, time=lambda: sum(waits)))
+    monkeypatch.setattr(HubHandler, "is_refused", lambda it, _: it.reply(429, headers={"Retry-After": 900}) or True)
+    with pytest.raises(LmshardError, match="429"):
+        lmshard.open(URL)
+    assert waits == [900] * 4
 
 
 @pytest.mark.slow

@@ -24,9 +24,9 @@ from lmshard.format.columns import TypeConflict, Types, settled, widened
 from lmshard.format.events import NOTES, Event, count_bad, is_bad, notice_of
 from lmshard.format.manifest import Accounting, Choice, EngineEntry, InputEntry, TurnTokens
 from lmshard.inputs.filter import FILTERED, TYPE_ERROR, Lacking, count_reasons
+from lmshard.inputs.http import shared_in
 from lmshard.inputs.input import Input, Unit, is_compressed, parquet_cuts, plan_units, unit_size
 from lmshard.inputs.keep import MEND_FIELD
-from lmshard.inputs.urls import shared_in
 from lmshard.jobs.dataset import DatasetOutput
 from lmshard.jobs.tokenize.advice import Shape, remedy_for_append, remedy_for_file, remedy_for_mix
 from lmshard.jobs.tokenize.dedup import DigestTable

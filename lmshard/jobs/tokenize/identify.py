@@ -22,9 +22,9 @@ from msgspec import Struct
 from lmshard.errors import LmshardError
 from lmshard.format.manifest import DigestEntry, InputEntry
 from lmshard.inputs.batches import BrokenFile, Reading, Unreachable
+from lmshard.inputs.http import shared_in
 from lmshard.inputs.input import Input, Unit, entry_of
 from lmshard.inputs.records import Records
-from lmshard.inputs.urls import shared_in
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.workspace import Report
 
