@@ -1,4 +1,4 @@
-"""The commands as Python functions, and the process that runs them. docs/python.md is their manual.
+"""The commands as Python functions, and the process that runs them. docs/commands.md is their manual.
 
 A job's driver forks, handles signals, sets environment variables and configures libraries. None of that is safe in a
 notebook, in a thread, or after torch or a tokenizer has started threads. So each call starts a fresh interpreter, sends

@@ -52,9 +52,13 @@ def recipe(name, **given):
     return names
 
 
-def follow(title):
-    """Run a recipe's commands and Python blocks in turn, and return its variables."""
+def section_of(title):
     (section,) = (part for part in (ROOT / "docs/recipes.md").read_text().split("\n## ") if part.startswith(title))
+    return section
+
+
+def follow(section):
+    """Run its commands and Python blocks in turn, and return its variables."""
     names = {"lmshard": lmshard}
     for language, code in re.findall(r"```(sh|python)\n(.*?)```", section, re.DOTALL):
         if language == "python":
@@ -211,7 +215,7 @@ def test_a_loss_spike_and_an_anneal(tmp_path, texts):
     for number, folder in enumerate(["crawl", "repos", "new-crawl", "proofs"]):
         write_jsonl(tmp_path / folder / "a.jsonl", texts[number::4])
     with pytest.warns(lmshard.LmshardWarning) as caught:
-        names = follow("A loss spike and an anneal")
+        names = follow(section_of("A loss spike and an anneal"))
     assert "math joins" in str(caught[-1].message)
 
     unbroken = lmshard.Loader({"web": 0.8, "code": 0.2}, seq_len=256, batch_size=4)
@@ -231,18 +235,23 @@ def test_a_leaked_benchmark_and_a_bad_site(tmp_path, texts):
     write_jsonl(tmp_path / "benchmark.jsonl", [{"question": text, "choices": ["a", "b"]} for text in (*asked, unseen)])
     bad = [f"Quiz: {text} Answer below." for text in asked] + [f"Visit www.spam.example/{n} now" for n in range(9)]
     write_jsonl(tmp_path / "crawl/a.jsonl", bad + texts[:600])
+    run("tokenize", "crawl", "-o", "web")
+    loader = lmshard.Loader("web", seq_len=256, batch_size=4, epochs=1)
+    loader.seek(20 * 4)
+    write(tmp_path / "state.json", json.dumps(loader.state_dict()))
     with pytest.warns(lmshard.LmshardWarning):
-        names = follow("A leaked benchmark and a bad site")
-    assert names["leaked_rows"] == [1, 2]
+        after = list(follow((ROOT / "docs/find.md").read_text())["loader"])
+    report = json.loads(Path("leaked.jsonl.report.json").read_text())
+    assert [record["row"] for record in report["records"] if record["state"] == "found"] == [1, 2]
     assert sorted(json.loads(line)["row"] for line in Path("bad.jsonl").read_text().splitlines()) == [*range(1, 12)]
 
     data = lmshard.open("web")
     unbroken = list(lmshard.Loader(data, seq_len=256, batch_size=4, epochs=1))[20:]
-    for batch, expected in zip(names["after"], unbroken, strict=True):
+    for batch, expected in zip(after, unbroken, strict=True):
         assert ((batch["targets"] == expected["targets"]) | (batch["targets"] == IGNORED)).all()
     for word in ("Zanzibar", "spam.example"):
         assert word in data.decode(scored(unbroken))
-        assert word not in data.decode(scored(names["after"]))
+        assert word not in data.decode(scored(after))
 
 
 def test_mmlu(tmp_path):

@@ -32,7 +32,7 @@ def isolated(require):
 
 @pytest.fixture(scope="session")
 def minio(isolated, require, tmp_path_factory):
-    require(Minio.is_installed(), "the tests on an S3 server need `minio` on PATH: see docs/tested.md")
+    require(Minio.is_installed(), "the tests on an S3 server need `minio` on PATH: see CONTRIBUTING.md")
     server = Minio(tmp_path_factory.mktemp("minio"))
     server.start()
     yield server

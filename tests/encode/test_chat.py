@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import lmshard
 from tests.support import conversations, files, ids, real, run, run_json, write, write_jsonl
-from tests.test_readme import blocks
+from tests.test_manual import blocks
 from tests.vocabularies import SMOL, edited, template
 
 ENDS = {

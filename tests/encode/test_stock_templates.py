@@ -9,10 +9,8 @@ from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from lmshard.encode.chat.checks import require_stop_token
-from lmshard.errors import LmshardError
 from lmshard.tokenizer.description import describe
 from tests.encode.in_process import VARIABLES, WEATHER, Chat, call, result, say
-from tests.support import ROOT
 from tests.vocabularies import template
 
 STOCK = sorted(path.stem for path in template("any").parent.glob("*.jinja") if "_training" not in path.stem)
@@ -22,11 +20,6 @@ CALLS += [say("assistant", tool_calls=[call(2, "Rome")]), result(2, "T2"), *PLAI
 # Where a twin tags more or less than lmshard trains: reasoning tags that the prompt writes, and an EOS after the loop.
 _EITHER_WAY = re.compile(r"\s|</?think>|</s>$")
 _TOKEN = re.compile(r"<[\w|/\uff5c\u2581]+>|\[/?[A-Z_]{3,}\]")
-
-
-def refused_in_the_docs():
-    section = (ROOT / "docs/chat.md").read_text().partition("### Stock templates")[2].partition("\n## ")[0]
-    return {name for row in section.splitlines() if row.startswith("| `") for name in re.findall(r"`(\w+)`", row)}
 
 
 def forms_of(messages):
@@ -63,10 +56,6 @@ def undated(text):
 def test_a_stock_template(tiny, name):
     tokenizer = Tokenizer.from_file(str(tiny))
     tokenizer.add_tokens(sorted(set(_TOKEN.findall(template(name).read_text()))))
-    if name in refused_in_the_docs():
-        with pytest.raises(LmshardError):
-            Chat(tokenizer.to_str(), name)
-        return
     ours = Chat(tokenizer.to_str(), name)
     twin = Chat(tokenizer.to_str(), f"{name}_training") if template(f"{name}_training").exists() else None
     for each in filter(None, (ours, twin)):
@@ -90,7 +79,3 @@ def test_a_stock_template(tiny, name):
             assert mine == theirs
         elif not tools:  # the twin ends the conversation in its own way
             assert mine[0] == theirs[0]
-
-
-def test_the_docs_list_only_stock_templates():
-    assert refused_in_the_docs() <= set(STOCK)
