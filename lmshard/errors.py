@@ -103,9 +103,3 @@ def explain(error: OSError) -> LmshardError:
     where = f" ({os.fsdecode(error.filename)})" if isinstance(error.filename, str | bytes | os.PathLike) else ""
     remedy = "Make room on the disk" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Put that right"
     return LmshardError(f"{error.strerror or error}{where}. {remedy}, then run the same command again.")
-
-
-def invalid_yaml(path: str, error: Exception) -> LmshardError:
-    mark = getattr(error, "problem_mark", None)
-    where = f"{path}, line {mark.line + 1}" if mark else path
-    return LmshardError(f"{where}: this is not valid YAML ({getattr(error, 'problem', brief(error))}). Fix it.")

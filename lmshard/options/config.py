@@ -4,15 +4,12 @@ A value in the file is kept as text and parsed as a flag's would be, so that it 
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
-from lmshard.errors import LmshardError, did_you_mean, invalid_yaml
+from lmshard.errors import LmshardError, did_you_mean
 from lmshard.options.commands import Option, OptionError, Options, PackOptions, ShardingOptions, TokenizeOptions
 from lmshard.options.values import Parts, Texts
-
-if TYPE_CHECKING:
-    import yaml
 
 _T = TypeVar("_T", bound=Options)
 _Settings = dict[str, str | list[str]]  # as they would be typed after the flags
@@ -22,7 +19,6 @@ _SHARED_WITH_PACK = ("executor", "workers", "detach", "ray_address", "quiet", "a
 # Two ways to settle one thing. Giving one overrides the config's other.
 _ALTERNATIVES = [("val_input", "val_tokens"), ("val_input", "val_from"), ("eos", "eos_token"), ("bos", "bos_token")]
 _ALTERNATIVES += itertools.combinations(("sample", "sample_docs", "sample_tokens"), 2)
-_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
 def gather(command: type[_T], given: Mapping[str, Any], warn: _Warn, are_flags: bool = False) -> _T:
@@ -59,7 +55,7 @@ def _alternatives_to(given: Mapping[str, Any]) -> set[str]:
 
 def _read_settings(command: type[Options], path: str, warn: _Warn) -> _Settings:
     """A file holds one command's options, except that one for `tokenize` may have a `pack:` section."""
-    config = _flatten(_read_yaml(path, warn) or {}, path)
+    config = _flatten(_read_config(path, warn) or {}, path)
     packs_what_it_tokenizes = command is PackOptions and config.keys() & {"inputs", "tokenizer", "pack"}
     if command is not TokenizeOptions and not packs_what_it_tokenizes:
         return _settings(config, command, path)
@@ -112,49 +108,21 @@ def _as_text(option: Option, key: str, value: Any, where: str) -> str | list[str
     return [str(item) for item in items] if takes_several else str(value)
 
 
-def _read_yaml(path: str, warn: _Warn) -> Any:
-    import yaml  # only a run with a config pays for it
-
-    class TextLoader(yaml.SafeLoader):
-        """Leaves plain values as text. YAML itself reads 010 as 8, 1:30 as 90 and `no` as False."""
-
-        yaml_implicit_resolvers = {
-            letter: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
-            for letter, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-        }
+def _read_config(path: str, warn: _Warn) -> Any:
+    from lmshard.options.yaml_file import read_yaml
 
     try:
-        with open(path, "rb") as file:
-            data = file.read()
-        content = yaml.load(data, TextLoader)
-        root = yaml.compose(data, TextLoader)
+        content, keys = read_yaml(path)
     except OSError as error:
         raise LmshardError(f"Cannot read the config {path} ({error.strerror}). Check the path.") from None
-    except yaml.YAMLError as error:
-        raise invalid_yaml(path, error) from None
     lines: dict[str, int] = {}
-    for key, line in _keys(root):
-        name = key.replace("-", "_")
+    for key, line in keys:
+        spelled = ".".join(key).replace("slurm.", "slurm_")
+        name = spelled.replace("-", "_")
         if name in lines:
             warn(
-                f"{path} sets {key} on line {lines[name]} and again on line {line}. Only one is used: remove the other."
+                f"{path} sets {spelled} on line {lines[name]} and again on line {line}. Only one is used: remove the "
+                "other."
             )
         lines[name] = line
     return content
-
-
-def _keys(node: "yaml.Node | None", prefix: str = "") -> Iterator[tuple[str, int]]:
-    """Each key with its line, and those within the `slurm` and `pack` sections."""
-    import yaml
-
-    if not isinstance(node, yaml.MappingNode):
-        return
-    for key, value in node.value:
-        if key.tag in _KEPT_TAGS:
-            continue
-        name = f"{prefix}{key.value}"
-        yield name, key.start_mark.line + 1
-        if name == "pack":
-            yield from _keys(value, "pack.")
-        elif name in ("slurm", "pack.slurm"):
-            yield from _keys(value, f"{name}_")

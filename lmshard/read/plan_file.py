@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from lmshard.errors import LmshardError, did_you_mean, invalid_yaml
+from lmshard.errors import LmshardError, did_you_mean
 from lmshard.options.values import Count, Length, OneOf, Text, Whole
 from lmshard.read.mixture import are_weights
 from lmshard.read.schedule import Stage
@@ -31,7 +31,7 @@ def read_declaration(given: PathLike | Mapping[str, Any]) -> Declaration:
     content, folder = given, ""
     if isinstance(given, str | os.PathLike):
         path = os.path.expanduser(given)
-        content, folder = _read_yaml(path), os.path.dirname(path)
+        content, folder = _read_file(path), os.path.dirname(path)
     checks = {"seed": Whole().check, "max_seq_len": Length().check, "sources": _by_name, "stages": _listed}
     plan = _checked(content, checks, "The plan", required=("sources", "stages"))
     sources = {name: _source(name, source, folder) for name, source in plan["sources"].items()}
@@ -148,30 +148,18 @@ def _weights(given: Any, sources: Sequence[str]) -> dict[str, float]:
     return weights
 
 
-def _read_yaml(path: str) -> Any:
+def _read_file(path: str) -> Any:
     try:
-        import yaml
+        from lmshard.options.yaml_file import read_yaml
     except ImportError:
         raise LmshardError(f"Reading {path} needs PyYAML. Install it, or give lmshard.Plan a dict.") from None
-
-    class TextLoader(getattr(yaml, "CBaseLoader", yaml.BaseLoader)):  # type: ignore[misc]
-        """Leaves values as text, since YAML itself takes a source named `no` for False."""
-
-        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-            keys = [key.value for key, _ in node.value]
-            for number, (key, _) in enumerate(node.value):
-                if key.value in keys[:number]:  # of which YAML would drop the first in silence
-                    raise LmshardError(f"{path}, line {key.start_mark.line + 1}: {key.value} is set twice. Keep one.")
-            mapping = super().construct_mapping(node, deep)
-            return mapping.pop("<<") | mapping if isinstance(mapping.get("<<"), dict) else mapping
-
-        def construct_scalar(self, node: Any) -> Any:
-            return None if not node.style and node.value in ("", "~", "null") else super().construct_scalar(node)
-
     try:
-        with open(path, "rb") as file:
-            return yaml.load(file, TextLoader)
+        content, keys = read_yaml(path)
     except OSError as error:
         raise LmshardError(f"Cannot read the plan {path} ({error.strerror}). Name a YAML file on a disk.") from None
-    except yaml.YAMLError as error:
-        raise invalid_yaml(path, error) from None
+    seen = set()
+    for key, line in keys:
+        if key in seen:
+            raise LmshardError(f"{path}, line {line}: {key[-1]} is set twice. Keep one.")
+        seen.add(key)
+    return content

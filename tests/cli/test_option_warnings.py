@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import lmshard
 from lmshard.errors import LmshardError, LmshardWarning
-from lmshard.options.commands import InspectOptions, PackOptions, ShowOptions, TokenizeOptions
+from lmshard.options.commands import InspectOptions, PackOptions, SelectOptions, ShowOptions, TokenizeOptions
 from lmshard.options.config import gather
 from tests.support import write, write_jsonl
 
@@ -53,6 +53,13 @@ def test_values_mean_what_they_would_after_a_flag(tmp_path):
 def test_a_repeated_key(tmp_path, text):
     (warning,) = configured(tmp_path, text)[1]
     assert "on line 1 and again on line 2" in warning
+
+
+def test_a_key_that_is_repeated_within_a_part(tmp_path):
+    config, warnings = write(tmp_path / "c.yaml", "parts:\n- {dataset: a, where: x,\n   where: y}\n- {dataset: b}"), []
+    gather(SelectOptions, {"config": config, "out": "out"}, warnings.append)
+    (warning,) = warnings
+    assert "parts.0.where on line 2 and again on line 3" in warning
 
 
 def test_flags_warn_even_when_quiet(tokenize, tmp_path):
