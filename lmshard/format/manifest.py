@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from typing import Any, TypedDict, cast
 
 from lmshard.errors import LmshardError
@@ -221,7 +221,7 @@ def format_version_of(packing: Packing | None, shards: list[ShardEntry]) -> int:
     return 2 if is_concat and any(shard["padding"] for shard in shards[:-1] if shard["number"]) else 1
 
 
-def as_earlier(manifest: Manifest) -> Earlier:
+def _as_earlier(manifest: Manifest) -> Earlier:
     """What the manifest after an append keeps of this one."""
     return {
         "fingerprint": manifest["fingerprint"],
@@ -231,6 +231,11 @@ def as_earlier(manifest: Manifest) -> Earlier:
         "accounting": manifest["accounting"],
         "packing": manifest["packing"],
     }
+
+
+def history(manifest: Manifest) -> list[Earlier]:
+    """Each state that the dataset has had, oldest first, and then the present one."""
+    return [*manifest.get("earlier", []), _as_earlier(manifest)]
 
 
 def before_append(manifest: Manifest, number: int) -> Manifest:
@@ -378,8 +383,13 @@ class Addition(TypedDict):
 
 def additions(manifest: Manifest) -> list[Addition]:
     """Oldest first."""
-    states = [*manifest.get("earlier", []), as_earlier(manifest)]
-    return [_addition(manifest, before, after) for before, after in pairwise(states) if _grew(before, after)]
+    return [_addition(manifest, before, after) for before, after in pairwise(history(manifest)) if _grew(before, after)]
+
+
+def was_annotated_since(manifest: Manifest, checksum: str) -> bool:
+    """Since the dataset's manifest had this checksum."""
+    states = dropwhile(lambda state: state["checksum"] != checksum, history(manifest))
+    return not all(_grew(before, after) for before, after in pairwise(states))
 
 
 def _grew(before: Earlier, after: Earlier) -> bool:

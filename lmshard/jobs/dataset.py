@@ -20,8 +20,8 @@ from lmshard.format.manifest import (
     Earlier,
     Manifest,
     ShardEntry,
-    as_earlier,
     format_version_of,
+    history,
     manifest_checksum,
     manifest_text,
     shards_fingerprint,
@@ -186,7 +186,7 @@ def commit_fields(
     out: Location, workspace: Workspace, old: Manifest, types: Types, written: dict[int, str]
 ) -> Manifest:
     """Give a dataset new files of fields, whose checksums `written` has by shard, and remove its old ones."""
-    earlier = [*old.get("earlier", []), as_earlier(old)]
+    earlier = history(old)
     names = {shard: fields_file(shard, version=len(earlier)) for shard in written}
     staged = {name: finished_file(workspace.folder, layout.FIELDS, shard) for shard, name in names.items()}
     superseded = list(fields_files(old["files"]).values())
@@ -210,7 +210,7 @@ def _commit_dataset(
     entries = list(old["shards"]) if old else []
     entries += [_entry(number, shard) for number, shard in enumerate(shards, first_number)]
     _require_balance(contents, entries)
-    earlier = [*old.get("earlier", []), as_earlier(old)] if old else []
+    earlier = history(old) if old else []
 
     staged = {}
     checksums = dict(old["files"]) if old else {}

@@ -26,8 +26,8 @@ from lmshard.format.manifest import (
     Manifest,
     Packing,
     ShardEntry,
-    as_earlier,
     before_append,
+    history,
     manifest_checksum,
     read_manifest,
     read_stored_manifest,
@@ -131,8 +131,7 @@ def _shard_files(manifest: Manifest) -> set[str]:
 
 def _check_earlier(root: Location, manifest: Manifest) -> Iterator[str]:
     """Check what the manifest says of the dataset before each append. Loaders and `pack --append` resume by that."""
-    states = [*manifest.get("earlier", []), as_earlier(manifest)]
-    for number, (earlier, later) in enumerate(pairwise(states)):
+    for number, (earlier, later) in enumerate(pairwise(history(manifest))):
         before = before_append(manifest, number)
         grew = earlier["shards"] <= later["shards"] and earlier["inputs"] <= later["inputs"]
         if not grew or shards_fingerprint(before["shards"]) != earlier["fingerprint"] or not _accounting_holds(before):

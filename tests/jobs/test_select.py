@@ -12,6 +12,7 @@ import pytest
 import lmshard
 from lmshard.display import Observer
 from lmshard.jobs.select.job import select as select_job
+from lmshard.jobs.select.scan import ScanDocuments
 from lmshard.options.commands import SelectOptions, Sizes
 from lmshard.runner import workspace
 from lmshard.runner.local import LocalExecutor
@@ -205,6 +206,30 @@ def test_refusals(select, parents, tokenize, tiny, choice_dataset, tmp_path):
     assert "Ask for fewer" in select(web, "--dedup", "--sample-docs", "1M", out=out, code=1)
     assert len(select(web, "--dedup", "--sample-docs", 5, out=out).documents()) == 5
     assert "other documents" in select(web, "--dedup", "--sample-docs", 6, out=out, code=1)
+
+
+def test_tokenizers_must_match_their_added_tokens_alike(select, parents, tokenize, tiny, tmp_path):
+    source = json.loads(tiny.read_text())
+    source["added_tokens"][1]["lstrip"] = True
+    tokenize.tokenizer = write(tmp_path / "other.json", json.dumps(source))
+    assert "another lstrip" in select(parents[0], tokenize(write_jsonl(tmp_path / "a.jsonl", ["a"])), code=1)
+
+
+def test_an_annotation_between_two_scans_stops_the_run(select, parents, tmp_path, monkeypatch):
+    web, scan = shutil.copytree(parents[0].path, tmp_path / "web"), ScanDocuments.run
+    scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": f"web{n}", "score": 9} for n in range(340)])
+
+    def annotating(work, report):
+        scanned = scan(work, report)
+        if work.shard == 1:
+            run("annotate", web, scores, "--on", "id", "--overwrite")
+        return scanned
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ScanDocuments, "run", annotating)
+        assert "was annotated while" in select(web, "--where", "score > 2", code=1)
+    data = select(web, "--where", "score > 2", out=select.out)
+    assert set(data.table()["score"].to_pylist()) == {9}
 
 
 def test_the_list_of_a_flag_holds_beside_a_parts_own(select, parents, tmp_path):

@@ -12,7 +12,7 @@ A `Matcher` turns each batch into hits. There is one for --text and one for --ov
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import dropwhile, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,7 +21,7 @@ from msgspec import Struct
 from lmshard.errors import LmshardError
 from lmshard.format.columns import PART, TOKENS, TRAINED_TOKENS
 from lmshard.format.layout import Array, differs_from_previous, origins_of
-from lmshard.format.manifest import Manifest, read_manifest, state_with_checksum
+from lmshard.format.manifest import Manifest, read_manifest, state_with_checksum, was_annotated_since
 from lmshard.format.recipe import tokenize_recipe
 from lmshard.format.writing import own_array, write_array
 from lmshard.jobs.copying import copy_ranges
@@ -82,13 +82,10 @@ def _open(searched: Searched) -> Dataset:
 
 
 def require_not_annotated(searched: Searched) -> None:
-    """Since the search began, or its tasks may have tested different fields. Unlike an append, that adds no shard."""
-    now = read_manifest(locate(searched.path))
-    states = [(earlier["checksum"], earlier["shards"]) for earlier in now.get("earlier", [])]
-    states.append((now["checksum"], len(now["shards"])))
-    shard_counts = [shards for _, shards in dropwhile(lambda state: state[0] != searched.checksum, states)]
-    if len(set(shard_counts)) < len(shard_counts):
-        raise LmshardError(f"{locate(searched.path)} was annotated while it was being searched. Run the command again.")
+    """Since the search began, or its tasks may have tested different fields."""
+    root = locate(searched.path)
+    if was_annotated_since(read_manifest(root), searched.checksum):
+        raise LmshardError(f"{root} was annotated while it was being searched. Run the command again.")
 
 
 def require_testable(dataset: Dataset, where: str) -> None:

@@ -27,6 +27,7 @@ from lmshard.jobs.select.scan import Parent
 from lmshard.options.commands import SelectOptions
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclude import Exclude, Excluded, match_exclusions, read_exclusions
+from lmshard.read.sequence import require_one_tokenizer
 
 # The fields of a tokenize recipe that do not decide which tokens a record gives.
 _OF_THE_CORPUS = (
@@ -107,13 +108,11 @@ def _open(path: str, options: SelectOptions) -> Dataset:
 
 
 def _require_alike(datasets: list[Dataset]) -> None:
+    require_one_tokenizer(datasets)
     for one, other in itertools.combinations(datasets, 2):
         first, second = one.require_manifest("select"), other.require_manifest("select")
         both = f"{one.location} and {other.location}"
         kinds = {first["kind"], second["kind"]}
-        if first["tokenizer"]["fingerprint"] != second["tokenizer"]["fingerprint"]:
-            names = f"{first['tokenizer']['name']} and {second['tokenizer']['name']}"
-            raise LmshardError(f"{both} have different tokenizers ({names}). Tokenize them with one.")
         if "choice" in kinds and len(kinds) > 1:
             raise LmshardError(f"Of {both}, one is multiple choice, which joins no other kind. Leave it out.")
         if kinds == {"text"} and _framing(first) != _framing(second):
