@@ -123,6 +123,14 @@ def test_rows_are_fair_samples(length, seed):
     assert np.percentile(np.bincount(row_of), 90) < 1.7 * np.percentile(np.bincount(row_of), 10)
 
 
+@pytest.mark.parametrize("cap", [4, 8, 10])
+def test_a_cap_keeps_most_copies_apart(cap):
+    sizes = np.tile(np.random.default_rng(0).lognormal(5.3, 0.35, 450).astype(int), 2)
+    placed = place(sizes, None, RowShape(2048, 1, cap), "best-fit", "split", key=0)
+    row_of = (placed.starts // 2048)[np.argsort(placed.documents)]
+    assert np.count_nonzero(row_of[:450] == row_of[450:]) < 45
+
+
 def test_a_cap_costs_few_rows():
     sizes = np.random.default_rng(0).lognormal(5, 1, 5000).astype(int).clip(1, 2048)
     for cap in (4, 9, 16):

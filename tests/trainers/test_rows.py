@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import lmshard.torch
-from tests.support import pack
+from tests.encode.in_process import call, result, say
+from tests.support import pack, write_jsonl
 from tests.trainers.recipes import loss_of_documents, recipe, small_model
+from tests.vocabularies import template
 
 
 def summed_loss(model, batch):
@@ -30,6 +32,23 @@ def test_the_loss_is_that_of_the_documents(dataset, chat_dataset, kind, flags):
     held = (rows.split("train").entries(0, len(rows.documents()))["start"] < 5 * 768).sum()
     total, count = loss_of_documents(model, itertools.islice(rows.documents(), held))
     assert held > 5 and (batch["labels"][:, 1:] != -100).sum() == count
+    torch.testing.assert_close(summed_loss(model, batch), total, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5"])
+@torch.no_grad()
+def test_joined_turns_have_the_loss_of_the_turns(tokenize, tmp_path, name):
+    messages = [say("user", "Weather?"), say("assistant", "", reasoning_content="Ask.", tool_calls=[call(0, "Oslo")])]
+    messages += [result(0, "9"), say("assistant", "Cold.", reasoning_content="Tell.")]
+    messages += [say("user", "Sure?"), say("assistant", "Yes.", reasoning_content="Confirm.")]
+    flags, model = ("--chat-template", template(name), "--val-tokens", 0), small_model()
+    joined = tokenize(write_jsonl(tmp_path / "whole.jsonl", [{"messages": messages}]), *flags, "--per-turn")
+    turns = write_jsonl(tmp_path / "turns.jsonl", [{"messages": messages[:stop]} for stop in (2, 4, 6)])
+    apart = tokenize(turns, *flags, "--train-on", "last")
+    total, count = loss_of_documents(model, apart.documents())
+    rows = pack(joined, Path("rows"), "--seq-len", 768)
+    batch = next(lmshard.torch.Loader(rows, batch_size=rows.packing["rows"], fields=("input_ids", "labels")))
+    assert len(joined.documents()) < 3 and (batch["labels"] != -100).sum() == count
     torch.testing.assert_close(summed_loss(model, batch), total, rtol=1e-4, atol=0)
 
 

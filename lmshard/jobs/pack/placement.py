@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import Counter
 from typing import NamedTuple
 
@@ -11,13 +11,15 @@ import numpy as np
 from lmshard.format.layout import Array, differs_from_previous
 from lmshard.read.order import derive_key, scramble
 
-_HALF = np.uint64(32)
+_HALF, _LOW_HALF = np.uint64(32), np.uint64(2**32 - 1)
 _SHORT_FRACTIONS = (2, 3, 4, 8)  # of a row, which a short piece does not pass
-_MOST_PASSES, _LEAST_EFFORT, _ROUND_EFFORT = 4, 100_000, 1000
+_MOST_PASSES, _LEAST_EFFORT, _ROUND_EFFORT = 3, 50_000, 1000
+_SLACK_USED = 0.7  # by the rows of one round, of their share
+_MOST_IDLE = 4  # rounds in a row that close nothing
+_LEFT_ONE_IN = 100  # of the pieces, which best fit may place after all
 _TINY_FRACTION = 16
 _LONG_ROWS_ONE_IN = 20
 _LEAST_SPARES = 1000
-_MANY_PIECES = 20  # in a row
 
 
 class Placement(NamedTuple):
@@ -65,10 +67,12 @@ def place(
         order, rows = order[by_row], rows[by_row]
     else:  # "pad" gives each piece a row of its own
         rows = greedy(slots, seq_len // align, most_pieces) if strategy == "greedy" else order
-    before_piece = np.cumsum(slots[order]) - slots[order]
+    sizes = sizes[order]
+    slots = -(-sizes // align)
+    before_piece = np.cumsum(slots) - slots
     columns = before_piece - np.maximum.accumulate(before_piece * differs_from_previous(rows))
     size = (int(rows.max(initial=-1)) + 1) * seq_len
-    return Placement(documents[order], offsets[order], sizes[order], rows * seq_len + columns * align, size, losses)
+    return Placement(documents[order], offsets[order], sizes, rows * seq_len + columns * align, size, losses)
 
 
 def _apply_overlong(
@@ -101,6 +105,9 @@ def kept_lengths(lengths: Array, first_trained: Array | None, seq_len: int, over
 
 def _cut(lengths: Array, columns: Array, seq_len: int) -> tuple[Array, Array, Array]:
     """The document, offset and length of each piece, when documents that begin at `columns` are cut at rows' ends."""
+    if (columns + lengths).max(initial=0) <= seq_len:
+        documents = np.flatnonzero(lengths)
+        return documents, np.zeros(len(documents), np.int64), lengths[documents]
     counts = np.where(lengths > 0, (columns + lengths + seq_len - 1) // seq_len, 0)  # the rows that each one touches
     documents = np.repeat(np.arange(len(lengths)), counts)
     first_pieces = np.cumsum(counts) - counts
@@ -113,8 +120,11 @@ def _cut(lengths: Array, columns: Array, seq_len: int) -> tuple[Array, Array, Ar
 
 def _sorted_by(keys: Array) -> Array:
     """A stable argsort of keys below 2**32. Sorting each with its index below it is several times faster."""
-    tagged = keys.astype(np.uint64) << _HALF | np.arange(len(keys), dtype=np.uint64)
-    return np.sort(tagged).astype(np.uint32).astype(np.int64)
+    tagged = keys.view(np.uint64) << _HALF
+    tagged |= np.arange(len(keys), dtype=np.uint64)
+    tagged.sort()
+    tagged &= _LOW_HALF
+    return np.asarray(tagged.view(np.int64))
 
 
 def _shuffled(items: Array, key: int) -> Array:
@@ -126,19 +136,13 @@ def _shuffled(items: Array, key: int) -> Array:
 
 def greedy(sizes: Array, seq_len: int, most_pieces: int | None = None) -> Array:
     """In order, with a new row when the next does not fit."""
-    ends = np.cumsum(sizes)
+    edges = np.append(0, np.cumsum(sizes)).data  # a buffer, whose items Python reads faster than an array's
+    reach = min(most_pieces or seq_len, seq_len // int(sizes.min(initial=seq_len))) + 1
     firsts = []  # the piece that opens each row
-    piece = 0
-    if ends[-1:].sum() < seq_len * len(sizes) // _MANY_PIECES and not most_pieces:  # few rows, so search for each
-        while piece < len(sizes):
-            firsts.append(piece)
-            piece = int(ends.searchsorted(ends[piece] - sizes[piece] + seq_len, "right"))
-    else:
-        following = ends.searchsorted(ends - sizes + seq_len, "right")  # which opens the next row, if a piece opens one
-        nexts = np.minimum(following, np.arange(len(sizes)) + (most_pieces or len(sizes))).tolist()
-        while piece < len(sizes):
-            firsts.append(piece)
-            piece = nexts[piece]
+    piece, count = 0, len(sizes)
+    while piece < count:
+        firsts.append(piece)
+        piece = bisect_right(edges, edges[piece] + seq_len, piece, min(piece + reach, count + 1)) - 1
     return np.repeat(np.arange(len(firsts)), np.diff(np.array([*firsts, len(sizes)])))
 
 
@@ -167,8 +171,9 @@ def fair_rows(sizes: Array, seq_len: int, most_pieces: int | None, key: int) -> 
             rows[pieces] = first_row + mixed
         return fits
 
-    for fraction in _SHORT_FRACTIONS:
-        if mix(tiny, seq_len // fraction, len(longest)):
+    bounds = {int(longest.max(where=longest <= seq_len // fraction, initial=0)) for fraction in _SHORT_FRACTIONS}
+    for bound in sorted(bounds, reverse=True):
+        if mix(tiny, bound, len(longest)):
             break
     if tiny:
         mix(0, tiny, 2 * len(longest) + spare)
@@ -190,11 +195,17 @@ def _at_random(sizes: Array, seq_len: int, allowed: int, key: int) -> Array:
     pool = np.arange(len(sizes))
     made = 0
     effort = _MOST_PASSES * len(sizes) + _LEAST_EFFORT  # in pieces looked at
-    while effort > 0 and allowed - made > 1 and len(pool) > len(sizes) // 1000:
+    idle = 0
+    while effort > 0 and idle < _MOST_IDLE and allowed - made > 1 and len(pool) > len(sizes) // _LEFT_ONE_IN:
         some = sizes[pool]
-        tolerance = max(1, (seq_len * (allowed - made) - int(some.sum())) // (allowed - made) // 2)
-        cut = len(pool) - min(len(pool) // 2, max(2 * (allowed - made), _LEAST_SPARES))
         sample = np.sort(some[:_LEAST_SPARES])
+        slack = seq_len - int(some.sum()) / (allowed - made)  # of each row
+        usual_gap = sample @ (sample - 1) / sample.sum() / 2  # that filling rows in order leaves
+        if slack > usual_gap and made + (rest := greedy(some, seq_len))[-1] < allowed:
+            rows[pool] = made + rest
+            return rows
+        tolerance = max(1, int(slack * _SLACK_USED))
+        cut = len(pool) - min(len(pool) // 2, max(2 * (allowed - made), _LEAST_SPARES))
         least_gap = int(sample[len(sample) // 4])
         tried = greedy(some[:cut], max(seq_len - least_gap, int(some.max())))
         gaps = seq_len - np.bincount(tried, some[:cut]).astype(np.int64)
@@ -205,6 +216,7 @@ def _at_random(sizes: Array, seq_len: int, allowed: int, key: int) -> Array:
         found[cut + spares] = numbers[closed]
         rows[pool] = found
         made, effort = made + len(closed), effort - len(pool) - _ROUND_EFFORT
+        idle = 0 if len(closed) else idle + 1
         pool = _shuffled(pool[found < 0], derive_key(key, effort))
     rest = greedy(sizes[pool], seq_len)
     rows[pool] = made + (rest if made + rest.max(initial=-1) < allowed else best_fit(sizes[pool], seq_len))
