@@ -1,4 +1,4 @@
-"""The order that a plan stands for: against docs/plans.md written out with lists, and its golden values."""
+"""The order that a plan stands for: against read/cutting.py's rule written out with lists, and its golden values."""
 
 import copy
 import json
