@@ -39,7 +39,7 @@ from lmshard.jobs.tokenize.plan import make_plan
 from lmshard.jobs.tokenize.shuffle import MergeRuns, SortStretch
 from lmshard.jobs.tokenize.split import Candidates, FindCandidates, Sampled, SampleHashes
 from lmshard.options.commands import SelectOptions, TokenizeOptions
-from lmshard.runner.stages import Stages
+from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.workspace import Completions, Receipt, Task, Workspace
 from lmshard.storage import locate
 from scripts.bench.harness import Bench, Results, output
@@ -171,8 +171,15 @@ class Pretender:
         ]
 
 
-def simulate(out: Path, files: int, tokens: int, shuffle: bool, dedup: bool) -> dict[str, Any]:
-    options = TokenizeOptions(inputs=(__file__,), out=str(out), kind="text", shuffle=shuffle, dedup=dedup)
+class AllOnExecutor(Stages):
+    """A small corpus would have some tasks run by the driver, on files that do not exist."""
+
+    def run(self, stage: str, assignments: Sequence[Assignment], *arguments: Any, **keywords: Any) -> Any:
+        return super().run(stage, [each._replace(here=False) for each in assignments], *arguments, **keywords)
+
+
+def simulate(out: Path, files: int, tokens: int, shuffle: bool, dedup: bool, **more: Any) -> dict[str, Any]:
+    options = TokenizeOptions(inputs=(__file__,), out=str(out), kind="text", shuffle=shuffle, dedup=dedup, **more)
     plan = make_plan(options, Observer())
     inputs = [
         Input(f"/corpus/crawl-{n // 1000:03}/part-{n:06}.jsonl.zst", tokens // files * 3 // 2, "mtime 0")
@@ -194,7 +201,7 @@ def _driven(plan: Any, build: Any, executor: Pretender, began: float) -> dict[st
         plan.options.target, plan.request, overwrite=True, continuing=False, observer=Observer()
     ) as workspace:
         assert isinstance(workspace, Workspace)
-        manifest = build(plan, Stages(workspace, executor, Observer(), workers=4096, continuing=False))
+        manifest = build(plan, AllOnExecutor(workspace, executor, Observer(), workers=4096, continuing=False))
     seconds, peak = time.perf_counter() - began - executor.seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     tokens = manifest["accounting"]["records"] * DOCUMENT
     return {"tokens": tokens, "driver seconds": seconds, "driver MB": peak / 1000, **executor.counts}
