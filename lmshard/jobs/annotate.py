@@ -126,11 +126,12 @@ def _as_keys_of(kind: str, values: list[Any]) -> list[Any]:
 def _spool(path: str, schema: Any, batches: Iterable[tuple[Any, Any]]) -> None:
     with pq.ParquetWriter(path, schema, use_dictionary=False) as writer:
         pending: list[Any] = []
-        for columns in itertools.chain(batches, [None]):
-            pending += [] if columns is None else [pa.record_batch(list(columns), schema)]
-            if columns is None or sum(map(len, pending)) >= _SPOOLED_ROWS:
+        for columns in batches:
+            pending.append(pa.record_batch(list(columns), schema))
+            if sum(map(len, pending)) >= _SPOOLED_ROWS:
                 writer.write_table(pa.Table.from_batches(pending, schema))
                 pending = []
+        writer.write_table(pa.Table.from_batches(pending, schema))
 
 
 class _Table:
@@ -218,7 +219,8 @@ class _Table:
     def _pairs(self, columns: dict[str, list[Any]]) -> tuple[list[str | None], list[bytes]]:
         if not columns or not columns[self._keys[0]]:
             return [], []
-        keys = [columns.pop(key) for key in self._keys]
+        keys = [columns[key] for key in self._keys]
+        columns = {name: values for name, values in columns.items() if name not in self._keys}
         if lacking := next((key for key, values in zip(self._keys, keys) if MISSING in values), None):
             raise BrokenFile(
                 f"a record lacks the field {lacking!r}. If the table has another name for it, write --on {lacking}=NAME"

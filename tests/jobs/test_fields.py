@@ -217,6 +217,14 @@ def test_annotate_refuses_and_changes_nothing(web, tmp_path):
         assert "--on id=NAME" in error([{"key": "é1", "q": 1}], name=name)
 
 
+@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet"])
+def test_annotate_may_take_one_column_for_two_keys(tokenize, tmp_path, name):
+    links = [{"text": "a loop", "source": 1, "target": 1}, {"text": "a link", "source": 1, "target": 2}]
+    data = tokenize(save(tmp_path / "links.jsonl", links), "--keep", "source,target", "--val-tokens", 0)
+    run("annotate", data.path, save(tmp_path / name, [{"page": 1, "q": 7}]), "--on", "source=page,target=page")
+    assert data.table()["q"].to_pylist() == [7, None]
+
+
 def test_annotate_fills_nulls_or_replaces(web, records, tmp_path):
     unscored = next(record for record in records if record["score"] is None)
     table = save(tmp_path / "t.jsonl", [{"key": unscored["id"], "score": 9}])
