@@ -12,7 +12,7 @@ import pytest
 
 import lmshard
 from lmshard.jobs.find import grams, overlap, testset
-from lmshard.jobs.find.documents import BatchDecoder
+from lmshard.jobs.find.decoder import BatchDecoder
 from lmshard.tokenizer import engine, patterns
 from tests import vocabularies
 from tests.inputs.servers import Server

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from lmshard.jobs.find import documents
-from lmshard.jobs.find.documents import BatchDecoder
+from lmshard.jobs.find.decoder import BatchDecoder
 from tests import vocabularies
 from tests.jobs.finding import SCRIPTS, TOKENIZERS, holders, mixed_texts, search, train, whole_documents
 from tests.support import Tokenize, conversations, pack, real, run, write_jsonl

@@ -1,4 +1,4 @@
-"""Read a dataset as a search needs it: whole documents in batches, as tokens or as text.
+"""Read a dataset as a search needs it: whole documents, in batches.
 
 The index lists pieces, since packing may cut a document. Usually a document's pieces follow each other, and a task
 takes a `TokenRange`. But `best-fit` scatters them, and --per-turn or a selection may give one record several documents.
@@ -13,7 +13,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -25,8 +25,8 @@ from lmshard.format.manifest import Manifest, read_manifest, state_with_checksum
 from lmshard.format.recipe import tokenize_recipe
 from lmshard.format.writing import own_array, write_array
 from lmshard.jobs.copying import copy_ranges
+from lmshard.jobs.find.decoder import BatchDecoder
 from lmshard.read.dataset import Dataset
-from lmshard.read.spelling import spellings_of
 from lmshard.read.split import Split
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.workspace import PARTS, Report
@@ -41,9 +41,7 @@ _PART_ENTRIES = 1 << 22
 _SAMPLES_A_TASK = 16
 _ENTRY_TOKENS = 64  # counted for each entry, so that a task of tiny documents holds few enough of them
 _ORIGIN_END = (1 << 63) - 1
-_PROBE_DOCUMENTS, _PROBE_TOKENS = 200, 4
 _TRIAL_ENTRIES = 1000
-NO_BYTE = -1
 CONTEXT_CHARACTERS = 50
 _MATCH_CHARACTERS = 200
 
@@ -67,7 +65,7 @@ class Searched(Struct, frozen=True):
         return self.dataset.require_manifest("searching")
 
     @property
-    def decoder(self) -> "BatchDecoder":
+    def decoder(self) -> BatchDecoder:
         return _decoder(self)
 
 
@@ -101,7 +99,7 @@ def require_testable(dataset: Dataset, where: str) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _decoder(searched: Searched) -> "BatchDecoder":
+def _decoder(searched: Searched) -> BatchDecoder:
     return BatchDecoder(searched.dataset.tokenizer, searched.manifest["tokenizer"]["vocab_size"])
 
 
@@ -387,107 +385,3 @@ def _every_join(split: Split, pieces: Array) -> Array:
     for offset, following in starting_at.items():
         chains |= {completed([before, after]) for before in ending_at[offset] for after in following}
     return pieces[[number for chain in sorted(chains) for number in chain]]
-
-
-class _Opening(NamedTuple):
-    """How a token differs when it begins a document: most decoders drop its leading space."""
-
-    text: str
-    replaced_bytes: int
-
-
-class BatchDecoder:
-    """Decodes many documents at once, to exactly the text that `Dataset.decode` gives.
-
-    The usual decoders treat each token by itself, so a table of every token's bytes does their sort, tens of times
-    faster. The table is read off the real decoder, which also takes every document that the table might get wrong.
-    """
-
-    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._openings: dict[int, _Opening | None] = {}
-        self._token_bytes = spellings_of(tokenizer, vocab_size)
-        self._table = arrow_bytes(self._token_bytes) if self._token_bytes else None
-        if self.is_fast and not self._passes_probe():
-            self._table = None
-
-    @property
-    def is_fast(self) -> bool:
-        return self._table is not None
-
-    @functools.cached_property
-    def edge_bytes(self) -> tuple[Array, Array]:
-        """The first and the last byte of each id. NO_BYTE where it is not known, or there is none."""
-        spellings = self._token_bytes if self.is_fast else [b""] * self._vocab_size
-        first = [spelling[0] if spelling else NO_BYTE for spelling in spellings]
-        last = [spelling[-1] if spelling else NO_BYTE for spelling in spellings]
-        return np.array(first, np.int16), np.array(last, np.int16)
-
-    def _decode_one(self, tokens: Array) -> str:
-        return str(self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False))
-
-    def decode(self, tokens: Array, edges: Array) -> list[str]:
-        """The text of each `tokens[edges[n] : edges[n + 1]]`. None may be empty."""
-        if self._table is None:
-            return [self._decode_one(tokens[start:end]) for start, end in pairwise(edges.tolist())]
-        data, offsets = self._bytes_of(tokens)
-        byte_ranges = pairwise(offsets[edges].tolist())
-        texts = []
-        for number, (first, (start, end)) in enumerate(zip(tokens[edges[:-1]].tolist(), byte_ranges)):
-            text = self._text_of(first, data[start:end])
-            if text is None:
-                text = self._decode_one(tokens[edges[number] : edges[number + 1]])
-            texts.append(text)
-        return texts
-
-    def _bytes_of(self, tokens: Array) -> tuple[memoryview, Array]:
-        """All the tokens' bytes, and where each token's begin. Arrow joins them in one pass, which numpy cannot."""
-        import pyarrow as pa
-
-        assert self._table is not None
-        ids = pa.Array.from_buffers(pa.from_numpy_dtype(tokens.dtype), len(tokens), [None, pa.py_buffer(tokens)])
-        try:
-            _, offsets, data = self._table.take(ids).buffers()
-        except IndexError:
-            raise LmshardError(
-                f"A shard holds the id {tokens.max()}, which its tokenizer lacks. `lmshard verify` names the file."
-            ) from None
-        return memoryview(data), np.frombuffer(offsets, np.int64, len(tokens) + 1)
-
-    def _text_of(self, first: int, data: memoryview) -> str | None:
-        """None if only the real decoder can say."""
-        if first not in self._openings:
-            self._openings[first] = self._opening(first)
-        opening = self._openings[first]
-        if opening is None:
-            return None
-        try:
-            return opening.text + str(data[opening.replaced_bytes :], "utf-8")
-        except UnicodeDecodeError:  # it was cut within a character, and decoders differ in what they make of that
-            return None
-
-    def _opening(self, token: int) -> _Opening | None:
-        usual = self._token_bytes[token]
-        if not usual:  # the next token may lose its space instead
-            return None
-        text = self._decode_one(np.array([token]))
-        if text == usual.decode(errors="replace"):
-            return _Opening("", 0)
-        return _Opening(text, len(usual))
-
-    def _passes_probe(self) -> bool:
-        """A guard against a release of `tokenizers` whose decoders sort otherwise."""
-        documents = np.random.default_rng(0).integers(self._vocab_size, size=(_PROBE_DOCUMENTS, _PROBE_TOKENS))
-        edges = np.arange(0, documents.size + 1, _PROBE_TOKENS)
-        return self.decode(documents.ravel(), edges) == [self._decode_one(document) for document in documents]
-
-
-def arrow_bytes(items: list[bytes]) -> Any:
-    """As an Arrow array. pa.array would import pandas."""
-    import pyarrow as pa
-
-    offsets = np.cumsum([0, *map(len, items)], dtype=np.int64)
-    return pa.Array.from_buffers(
-        pa.large_binary(), len(items), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(items))]
-    )

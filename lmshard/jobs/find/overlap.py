@@ -19,16 +19,8 @@ import numpy as np
 from msgspec import Struct
 
 from lmshard.format.layout import Array, differs_from_previous, file_and_row, sorted_distinct
-from lmshard.jobs.find.documents import (
-    CONTEXT_CHARACTERS,
-    NO_BYTE,
-    DocumentBatch,
-    Excerpt,
-    Hit,
-    Matched,
-    Matcher,
-    Searched,
-)
+from lmshard.jobs.find.decoder import NO_BYTE
+from lmshard.jobs.find.documents import CONTEXT_CHARACTERS, DocumentBatch, Excerpt, Hit, Matched, Matcher, Searched
 from lmshard.jobs.find.grams import BLOCK, BlockHashes, BloomFilter, Grams, GramSet, distinct_grams, hashes_of
 from lmshard.jobs.find.targets import (
     ANCHOR_LENGTHS,

@@ -11,7 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from lmshard.display import Observer
-from lmshard.jobs.find.documents import BatchDecoder, DocumentBatch, Excerpt, Hit, Matcher, Searched, arrow_bytes
+from lmshard.jobs.find.decoder import BatchDecoder, arrow_bytes
+from lmshard.jobs.find.documents import DocumentBatch, Excerpt, Hit, Matcher, Searched
 from lmshard.read.dataset import Dataset
 from lmshard.read.spelling import decoder_steps
 from lmshard.storage import Location
