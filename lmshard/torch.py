@@ -13,8 +13,9 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from lmshard.errors import LmshardError, warn
 from lmshard.isolation import boundaries, check_isolation, collate, require_isolating_trainer
+from lmshard.options.values import Exclude
 from lmshard.read.batch import Batch, Batcher, Picks
-from lmshard.read.exclude import Exclude, read_exclusions
+from lmshard.read.exclude import read_exclusions
 from lmshard.read.loader import BaseLoader, Effect, Shape
 from lmshard.read.options import Data, SampleOptions, whole_number
 from lmshard.read.plan import Plan

@@ -1,6 +1,5 @@
 """manifest.json: what a finished dataset holds. docs/format.md describes each key."""
 
-import copy
 import hashlib
 import json
 from collections import Counter
@@ -17,8 +16,6 @@ from lmshard.storage import Location
 
 FORMAT_VERSION = 3  # the latest that is read; `format_version_of` says which is written
 NO_TOKENIZER = "unknown"  # its name and fingerprint, in a pack of another trainer's files
-# The keys that not every release wrote, each with the value that describes a dataset from before it.
-ADDED_KEYS: dict[str, Any] = {}
 
 _NOT_COUNTS = ("strategy", "seq_len", "pad_id", "fill", "align", "max_docs_per_row")
 _TRAINED = ("input_trained_tokens", "packed_trained_tokens")
@@ -276,6 +273,11 @@ def validation_of(manifest: Manifest) -> dict[str, int]:
     return manifest.get("validation_of", {} if shard["number"] else {shard["checksums"]["shards"]: shard["documents"]})
 
 
+def shard_entry(manifest: Manifest, number: int) -> ShardEntry:
+    """A dataset without validation has no shard 0."""
+    return manifest["shards"][number - manifest["shards"][0]["number"]]
+
+
 def shard_checksums(shard: ShardEntry) -> dict[str, str]:
     """By the file's path below the dataset."""
     return {shard_file(folder, shard["number"], shard["tokens"]): found for folder, found in shard["checksums"].items()}
@@ -286,15 +288,32 @@ def manifest_checksum(stored: Mapping[str, Any]) -> str:
 
 
 def read_manifest(root: Location) -> Manifest:
-    stored = read_stored_manifest(root)
-    manifest = upgrade_manifest(root, stored)
-    if manifest_checksum(stored) != manifest["checksum"]:
+    manifest = read_manifest_unverified(root)
+    if manifest_checksum(manifest) != manifest["checksum"]:
         raise _damaged(root, "it does not match its own checksum")
     return manifest
 
 
+def read_manifest_unverified(root: Location) -> Manifest:
+    """One that is well formed, but may not match its own checksum."""
+    stored = read_stored_manifest(root)
+    version = stored.get("format_version")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise LmshardError(
+            f"{root} has format version {version}, and this lmshard reads up to version {FORMAT_VERSION}. "
+            "Upgrade lmshard."
+        )
+    manifest = cast(Manifest, stored)
+    try:
+        require_type([manifest], Manifest, "manifest")
+        _require_sense(manifest)
+    except Malformed as error:
+        raise _damaged(root, str(error)) from None
+    return manifest
+
+
 def read_stored_manifest(root: Location) -> dict[str, Any]:
-    """The manifest as its release wrote it, which is what its checksum is of."""
+    """With none of its keys checked."""
     text = (root / MANIFEST).read()
     try:
         stored = json.loads(text)
@@ -303,23 +322,6 @@ def read_stored_manifest(root: Location) -> dict[str, Any]:
     if not isinstance(stored, dict) or stored.get("format") != "lmshard":
         raise LmshardError(f"{root / MANIFEST} is not an lmshard manifest. Name another folder.")
     return stored
-
-
-def upgrade_manifest(root: Location, stored: dict[str, Any]) -> Manifest:
-    """The manifest of any earlier release, with the keys of this one."""
-    version = stored.get("format_version")
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise LmshardError(
-            f"{root} has format version {version}, and this lmshard reads up to version {FORMAT_VERSION}. "
-            "Upgrade lmshard."
-        )
-    manifest = stored | {key: copy.deepcopy(value) for key, value in ADDED_KEYS.items() if key not in stored}
-    try:
-        require_type([manifest], Manifest, "manifest")
-        _require_sense(cast(Manifest, manifest))
-    except Malformed as error:
-        raise _damaged(root, str(error)) from None
-    return cast(Manifest, manifest)
 
 
 def _require_sense(manifest: Manifest) -> None:

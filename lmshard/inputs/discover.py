@@ -50,7 +50,7 @@ _MARKS_OF_A_DATASET = (
     f"{layout.WORK}/job.json",
     f"{layout.WORK}/owned.json",
 )
-_IN_A_DATASET = {layout.MANIFEST, layout.SHARDS, layout.INDEX, layout.MASKS, layout.FIELDS, layout.WORK, "tokenizer"}
+_DATASET_FOLDERS = (layout.SHARDS, layout.INDEX, layout.MASKS, layout.FIELDS, layout.WORK, "tokenizer")
 
 _UNFINISHED = re.compile(
     r".*\.(part|partial|filepart|crdownload|opdownload|download|incomplete|aria2|!qb|!ut|_copying_|gstmp|inprogress)"
@@ -175,7 +175,7 @@ class _OwnOutput:
 
 def _marks_beside(name: str) -> tuple[str, ...]:
     """The files of which one would show that lmshard wrote something of this name."""
-    if name in _IN_A_DATASET or layout.is_bad_records_file(name):
+    if name in (layout.MANIFEST, *_DATASET_FOLDERS) or layout.is_bad_records_file(name):
         return _MARKS_OF_A_DATASET
     if name == layout.EXPORT_LISTING or layout.is_export_file(name):
         return (layout.EXPORT_LISTING, f".{layout.WORK}/{layout.WORK}/owned.json")  # the second, while it commits
@@ -352,16 +352,7 @@ class Finder:
         """Where a run writes, with links resolved and a final slash."""
         if self.out is None:
             return ()
-        written = (
-            layout.SHARDS,
-            layout.INDEX,
-            layout.MASKS,
-            layout.FIELDS,
-            layout.WORK,
-            layout.BAD_RECORDS,
-            "tokenizer",
-        )
-        return tuple(os.path.realpath(self.out / name) + "/" for name in written)
+        return tuple(os.path.realpath(self.out / name) + "/" for name in (*_DATASET_FOLDERS, layout.BAD_RECORDS))
 
     def _is_output(self, path: str) -> bool:
         """Of this run, or of another. Only another's is worth a word."""

@@ -8,10 +8,11 @@ from msgspec import Struct
 
 from lmshard.display import Observer, counted
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, ShardEntry, fingerprint, shard_checksums
-from lmshard.format.writing import check_shard, require_checksum
+from lmshard.format.manifest import ShardEntry, fingerprint, shard_checksums
+from lmshard.format.writing import require_checksum
+from lmshard.options.values import Exclude
 from lmshard.read.dataset import Dataset
-from lmshard.read.exclude import Exclude, Excluded, match_exclusions, read_exclusions
+from lmshard.read.exclude import Excluded, match_exclusions, read_exclusions
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.workspace import Report
 from lmshard.storage import Location, locate
@@ -106,12 +107,6 @@ class CheckShard(Struct, frozen=True):
         for name, expected in self.checksums.items():
             require_checksum(locate(self.root) / name, expected)
         report(0, self.tokens)
-
-
-def check_here(root: Location, manifest: Manifest) -> None:
-    """In this process, before there is a run to hand the work to."""
-    for shard in manifest["shards"]:
-        check_shard(root, shard)
 
 
 def check_shards(root: Location, shards: list[ShardEntry], stages: Stages, here: bool = False) -> None:

@@ -22,6 +22,7 @@ from lmshard.errors import LmshardError
 from lmshard.format import layout
 from lmshard.format.foreign import LLMC_MOST_TOKENS, LlmcHeader, MegatronHeader
 from lmshard.format.layout import IGNORE, Array
+from lmshard.format.manifest import shard_entry
 from lmshard.format.writing import Hashing, check_index, check_shard
 from lmshard.jobs.copying import copy_ranges, excluded_from, laid_end_to_end, warn_of_no_match
 from lmshard.jobs.output import Checksums, Output
@@ -163,7 +164,7 @@ class _ExportOutput(Output):
                 raise
 
     def _require_replaceable(self, overwrite: bool) -> None:
-        if (self.home / "new").exists():
+        if (self.home / "new").exists():  # where release 0.1.0 staged an export, and may have moved the old one aside
             raise self.other_version(f"give it up by removing {self.home}")
         self.refuse_unknown_files()
         has_files = any(name != self.listing for name in self.present())
@@ -290,8 +291,7 @@ class _SplitExport(NamedTuple):
 
     def _check(self, number: int) -> None:
         if manifest := self.dataset.manifest:
-            entry = manifest["shards"][number - manifest["shards"][0]["number"]]
-            check_shard(self.dataset.location, entry)
+            check_shard(self.dataset.location, shard_entry(manifest, number))
 
     def name(self, number: int, suffix: str, joiner: str = "_") -> str:
         return f"{self.split.name}{joiner}{number:06}{suffix}"

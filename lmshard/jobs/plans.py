@@ -29,7 +29,7 @@ def open_run(path: str, state_path: str | None, warn: Callable[[str], None]) -> 
         plan, step, exclusions, _ = resume_plan(today, read_state_file(state_path))
         run = Run(plan, today, step, exclusions)
     unknown = [name for name in today.sources if name not in run.exclusions]  # to the state
-    if grown := [name for name in unknown if len(set(today.sources[name].fingerprints)) > 1]:
+    if grown := [name for name in unknown if today.sources[name].has_grown]:
         warn(
             f"This takes {', '.join(grown)} with all that was appended. A run that had it before an append has other "
             "steps: for those, pass its latest state with --state."

@@ -18,9 +18,8 @@ from lmshard.format.manifest import (
     Manifest,
     matching_rules,
     read_manifest,
-    read_stored_manifest,
+    read_manifest_unverified,
     state_with_checksum,
-    upgrade_manifest,
     val_input_numbers,
 )
 from lmshard.format.recipe import Difference, Recipe, TokenizeRecipe
@@ -172,7 +171,7 @@ def _require_whole(out: Location, manifest: Manifest) -> None:
 def _begin_or_resume(out: Location, record: JobRecord | None, request: Request, observer: Observer) -> JobRecord:
     manifest = None
     if (out / layout.MANIFEST).exists():  # whose list of files serves even if it fails its checksum
-        manifest = upgrade_manifest(out, read_stored_manifest(out))
+        manifest = read_manifest_unverified(out)
     output = DatasetOutput(out, manifest)
     output.refuse_as_inputs(entry["name"] for entry in request.inputs)
     output.refuse_changed_files()

@@ -30,23 +30,23 @@ from lmshard.format.manifest import (
     history,
     manifest_checksum,
     read_manifest,
-    read_stored_manifest,
+    read_manifest_unverified,
     shard_checksums,
     shards_fingerprint,
-    upgrade_manifest,
 )
 from lmshard.format.recipe import tokenize_recipe
 from lmshard.format.writing import checksum
 from lmshard.inputs.discover import find_again
 from lmshard.inputs.input import is_url
 from lmshard.jobs.dataset import DatasetOutput, is_unfinished_append
-from lmshard.jobs.tokenize.append import Reencoder, document_spans, is_too_long
+from lmshard.jobs.tokenize.append import Reencoder
 from lmshard.options.commands import VerifyOptions
 from lmshard.read.dataset import Dataset, Document
 from lmshard.runner.local import usable_cpus
 from lmshard.runner.workspace import read_record
 from lmshard.storage import Location, locate
 from lmshard.storage.location import Denied, StoreError, waiting_out_outages
+from lmshard.tokenizer.patterns import TooLong
 
 _OPEN_FILES = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")  # which name something else in every process
 _DOCUMENTS_AT_ONCE = 1 << 20
@@ -58,12 +58,11 @@ def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
     if not (root / layout.MANIFEST).exists():
         Dataset(root.pinned).require_manifest("verify")  # says what is there instead
     # Not opened as a Dataset, which stops at the first missing file.
-    stored = read_stored_manifest(root)
-    manifest = upgrade_manifest(root, stored)
+    manifest = read_manifest_unverified(root)
     unfinished_append = False
     with suppress(Denied):  # which is how a store that may not be listed says that a file is missing
         unfinished_append = is_unfinished_append(read_record(root / layout.WORK), manifest)
-    if manifest_checksum(stored) == manifest["checksum"]:
+    if manifest_checksum(manifest) == manifest["checksum"]:
         root.download(name for name in (*manifest["files"], *_shard_files(manifest)) if (root / name).is_file())
         problems = [
             *_check_listing(root, manifest),
@@ -256,7 +255,7 @@ def _compare_with_source(dataset: Dataset, count: int, seed: int) -> _Comparison
         except LmshardError as error:
             problems.append(f"{source} cannot be read again: {error}")
             continue
-        too_long = {row for row, record in encoded.items() if is_too_long(record)}
+        too_long = {row for row, record in encoded.items() if _is_too_long(record)}
         left_out += sum(document.row in too_long for document in documents)
         documents = [document for document in documents if document.row not in too_long]
         problems += [
@@ -281,14 +280,19 @@ def _encode_rows(source: str, rows: set[int], reencoder: Reencoder) -> dict[int,
     return reencoder.encode_rows(item, rows)
 
 
+def _is_too_long(encoded: Encoded | None) -> bool:
+    """The fast engine may have encoded a document that is too long for the reference."""
+    return encoded is not None and any(event.reason == TooLong.REASON for event in encoded.events)
+
+
 def _matches(document: Document, encoded: Encoded | None, whole: bool) -> bool:
     """With --per-turn a record has several documents, and this must be one of them."""
     if encoded is None:
         return False
     piece = slice(None) if whole else slice(document.offset, document.offset + len(document.tokens))
-    for span in document_spans(encoded):
-        same_mask = encoded.mask is None or np.array_equal(encoded.mask[span][piece], document.loss_mask)
-        if same_mask and np.array_equal(encoded.tokens[span][piece], document.tokens):
+    for start, end in pairwise([0, *np.cumsum(encoded.lengths).tolist()]):
+        same_mask = encoded.mask is None or np.array_equal(encoded.mask[start:end][piece], document.loss_mask)
+        if same_mask and np.array_equal(encoded.tokens[start:end][piece], document.tokens):
             return True
     return False
 

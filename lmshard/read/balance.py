@@ -4,16 +4,14 @@ Every rank reads the index for the whole step and finds the same deal, so the ra
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from lmshard.format.layout import Array
 from lmshard.read.batch import Batcher, Picks
 from lmshard.read.samples import Samples
-from lmshard.read.sequence import Position
-
-Steps = Iterator[tuple[Picks, Position]]
+from lmshard.read.sequence import Steps
 
 
 def balanced(steps: Steps, sources: Sequence[Samples], rank: int, world_size: int, shape: tuple[int, int]) -> Steps:

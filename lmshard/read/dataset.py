@@ -102,6 +102,11 @@ class Dataset:
         earlier = self.manifest.get("earlier", []) if self.manifest else []
         return [*(version["fingerprint"] for version in earlier), self.fingerprint]
 
+    @property
+    def has_grown(self) -> bool:
+        """Whether an append has ever added documents."""
+        return self.fingerprints[0] != self.fingerprint
+
     def as_it_was(self, fingerprint: str) -> "Dataset":
         """The dataset when it had this fingerprint."""
         if fingerprint == self.fingerprint:

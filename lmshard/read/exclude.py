@@ -21,7 +21,7 @@ from lmshard.errors import LmshardError, did_you_mean
 from lmshard.format.layout import ROW_BITS, Array, is_among, origins_of, sorted_distinct
 from lmshard.format.manifest import InputEntry, fingerprint
 from lmshard.format.recipe import tokenize_recipe
-from lmshard.options.values import Exclude as Exclude
+from lmshard.options.values import Exclude
 from lmshard.read.dataset import Dataset
 from lmshard.storage import PathLike, locate
 
@@ -304,18 +304,20 @@ def _check_for_changes(matches: Mapping[_Listed, list[_Input]], inputs: _Inputs,
     if not by_content:
         return
     served = set(itertools.chain.from_iterable(by_content.values()))
-    at_place: dict[tuple[str, str], list[_Input]] = defaultdict(list)
+    by_path: dict[tuple[str, str], list[_Input]] = defaultdict(list)
     for name, found in inputs.by_name.items():
-        at_place[_place(name)] += found
+        by_path[_folder_and_name(name)] += found
     moved_to: dict[str, set[str]] = defaultdict(set)  # the files that did match show where their folder is now
     for source, found in by_content.items():
-        moved_to[_place(source.name)[0]].update(_place(inputs.entry(each)["name"])[0] for each in found)
+        moved_to[_folder_and_name(source.name)[0]].update(
+            _folder_and_name(inputs.entry(each)["name"])[0] for each in found
+        )
 
     warnings = []
     for source, found in by_content.items():
-        folder, name = _place(source.name)
+        folder, name = _folder_and_name(source.name)
         folders = [folder] if found else [folder, *sorted(moved_to[folder])]
-        for each in (each for now in folders for each in at_place.get((now, name), [])):
+        for each in (each for now in folders for each in by_path.get((now, name), [])):
             if found and each in served:
                 continue
             cause = (
@@ -334,8 +336,8 @@ def _check_for_changes(matches: Mapping[_Listed, list[_Input]], inputs: _Inputs,
         warn(warnings[0])
 
 
-def _place(name: str) -> tuple[str, str]:
-    """A file's folder, and its name under any compression."""
+def _folder_and_name(name: str) -> tuple[str, str]:
+    """The same under any compression."""
     return os.path.split(_COMPRESSION.sub("", name))
 
 

@@ -16,9 +16,10 @@ import numpy as np
 
 from lmshard.errors import LmshardError, warn
 from lmshard.format.layout import Array
-from lmshard.read.balance import Steps, balanced
+from lmshard.options.values import Exclude
+from lmshard.read.balance import balanced
 from lmshard.read.batch import Batch, Batcher, LeftOut, Picks, keep_heap_for
-from lmshard.read.exclude import Exclude, read_exclusions
+from lmshard.read.exclude import read_exclusions
 from lmshard.read.options import Data, SampleOptions, Weights, token_count, whole_number
 from lmshard.read.plan import Plan
 from lmshard.read.plan_sequence import PlanSequence, decided_by_plan, open_sequence
@@ -29,6 +30,7 @@ from lmshard.read.sequence import (
     Cursor,
     Position,
     SampleSequence,
+    Steps,
     Usage,
     advance,
     at_epoch,

@@ -64,7 +64,7 @@ class Plan:
 
     def _note_on_appends(self) -> str:
         """An append changes a source's share of trained tokens, and with it the rows that the others get."""
-        grown = [name for name, dataset in self.sources.items() if len(set(dataset.fingerprints)) > 1]
+        grown = [name for name, dataset in self.sources.items() if dataset.has_grown]
         if not grown or all(stage.weights_by == "tokens" for stage in self.stages):
             return ""
         return f" To resume a run from before the append to {grown[0]}, raise max_epochs: its steps do not change."

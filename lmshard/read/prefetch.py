@@ -13,11 +13,10 @@ import numpy as np
 
 from lmshard.read.batch import Picks
 from lmshard.read.index_search import Search, finish
-from lmshard.read.sequence import Position
+from lmshard.read.sequence import Step, Steps
 from lmshard.read.split import Reads, Split
 from lmshard.storage.connection import collect_answers
 
-Step = tuple[Picks, Position]
 ReadsOf = Callable[[Picks], Iterator[tuple[Split, Reads]]]
 
 # A wave is the steps that are asked for together, so that neighbouring rows of different steps share a request.
@@ -48,7 +47,7 @@ def expect(reads_of: ReadsOf, steps: Sequence[Picks]) -> UnderWay:
     return under_way
 
 
-def fetched_ahead(steps: Iterator[Step], reads_of: ReadsOf, batch_size: int, length: int) -> Iterator[Step]:
+def fetched_ahead(steps: Steps, reads_of: ReadsOf, batch_size: int, length: int) -> Steps:
     """The same steps. The first is fetched alone, for a caller who changes shape at every step."""
     most_steps = max(1, min(_WAVE_ROWS, _WAVE_TOKENS // length) // batch_size)
     waves: deque[_Wave] = deque()

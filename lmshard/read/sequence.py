@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from lmshard.errors import LmshardError
 from lmshard.format.layout import TOKENIZER, Array
 from lmshard.format.manifest import DIFFERENT_RULES, matching_rules
 from lmshard.format.recipe import tokenize_recipe
+from lmshard.read.batch import Picks
 from lmshard.read.dataset import Dataset, changed_since_opened
 from lmshard.read.exclude import Excluded, match_exclusions
 from lmshard.read.held_out import validation_warning
@@ -78,6 +79,10 @@ class Position(NamedTuple):
         if sample < self.mixture.start:
             return False
         return all(draws >= growth.first_draw for growth, draws in zip(self.growths, self.mixture.counts_at(sample)))
+
+
+Step = tuple[Picks, Position]  # a step's rows, and where the run stands after it
+Steps = Iterator[Step]
 
 
 def advance(cursor: Cursor, rows: int, length: int, seq_len: int) -> Cursor:
@@ -230,12 +235,15 @@ class SampleSequence:
         most = self.options.max_samples
         if not self.is_validation or len(self.sources) == 1 or most is None or most >= self.size:
             return
-        reached = [min(max(0, most - start), size) for start, size in zip(self.edges, self.sizes)]
-        shares = ", ".join(f"{count:,} of {name}" for count, name in zip(reached, self.names))
+        shares = ", ".join(f"{count:,} of {name}" for count, name in zip(self.validation_counts(most), self.names))
         self.warnings.append(
             f"A mixture's validation runs its sources in turn, so max_samples={most} scores {shares}. To cap each "
             "source, pass max_samples_per_source in its place."
         )
+
+    def validation_counts(self, samples: int) -> list[int]:
+        """How many of validation's first so many samples each source gives."""
+        return [min(max(0, samples - start), size) for start, size in zip(self.edges, self.sizes)]
 
     def other_separators(self) -> str | None:
         """How two text sources differ in what parts their documents, if any do. `--kind tokens` brings its own."""
@@ -419,7 +427,7 @@ class Usage(TypedDict):
 def usage_at(sequence: SampleSequence, position: Position, sample: int) -> dict[str, Usage]:
     """By each source's name, once `sample` samples of the global sequence have been served at the present weights."""
     if sequence.is_validation:
-        counts = [min(max(0, sample - start), size) for start, size in zip(sequence.edges, sequence.sizes)]
+        counts = sequence.validation_counts(sample)
         epochs = [count / source.count for count, source in zip(counts, sequence.sources)]
     else:
         draws = position.mixture.counts_at(sample)

@@ -19,6 +19,7 @@ REQUEST_BYTES = 4 << 20  # a longer range is fetched in pieces,
 REQUESTS_AHEAD = 8  # so many at once
 _GAP_BYTES = 128 << 10  # cost about as much to read past as another request does
 _MOST_AHEAD = 64
+_PROBES = 8  # in each round of a search
 
 
 class Pending(Protocol):
@@ -98,14 +99,14 @@ def sorted_between(array: Items, column: str, low: int, high: int) -> tuple[int,
     return start + first, some[first:last]
 
 
-def _bracket(array: LazyArray, column: str, low: int, high: int, probes: int = 8) -> tuple[int, int]:
+def _bracket(array: LazyArray, column: str, low: int, high: int) -> tuple[int, int]:
     """A range that holds them, and not much more. Each round looks at a few items at once."""
     near_enough = array.request_items // 64
 
     def narrowed(value: int) -> tuple[int, int]:
         start, stop = 0, len(array)
         while stop - start > near_enough:
-            positions = np.linspace(start, stop, probes + 1, dtype=int).tolist()
+            positions = np.linspace(start, stop, _PROBES + 1, dtype=int).tolist()
             looks = [array.request(position, position + 1) for position in positions[1:-1]]
             below = sum(int(look.items()[column][0]) < value for look in looks)
             start, stop = positions[below], positions[below + 1]

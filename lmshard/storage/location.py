@@ -43,9 +43,9 @@ def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
 
 
 @contextmanager
-def waiting_out_outages(wanted: bool = True) -> Iterator[None]:
+def waiting_out_outages() -> Iterator[None]:
     """For work that is under way. At the start, a store that does not answer is most likely misnamed."""
-    with _setting(outages_are_waited_out, wanted):
+    with _setting(outages_are_waited_out, True):
         yield
 
 

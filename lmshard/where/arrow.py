@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 
 from lmshard.fields import match_name
 from lmshard.format.layout import Array
+from lmshard.format.tables import strings
 from lmshard.where.evaluate import Cell, Timestamp, field_value, from_json, looks_like_a_date, normalized
 from lmshard.where.parse import Constant, Field, Length, Scalar, Test
 
@@ -118,17 +119,16 @@ def _run_kernel(test: Test, array: Any) -> Array | None:
 @functools.lru_cache(maxsize=256)
 def _exactly(constants: tuple[Scalar, ...], kind: Any) -> Any:
     """The constants as an array of a column's type, or None if comparing them so might give another outcome."""
-    texts = [each.encode() for each in constants if isinstance(each, str)]
+    texts = [each for each in constants if isinstance(each, str)]
     if _is_text(kind) and len(texts) == len(constants) and not any(map(looks_like_a_date, constants)):
-        offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
-        return _from_buffers(pa.string(), len(texts), offsets, b"".join(texts)).cast(kind)
+        return strings(texts).cast(kind)
     if texts or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
         return None
     try:
         numbers = np.array(constants, np.int64 if pa.types.is_integer(kind) else np.float64)
     except OverflowError:
         return None
-    array = _from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), numbers).cast(kind, safe=False)
+    array = _from_buffer(pa.from_numpy_dtype(numbers.dtype), len(numbers), numbers).cast(kind, safe=False)
     return array if _to_python(array) == list(constants) else None
 
 
@@ -213,7 +213,7 @@ def chosen_rows(data: Any, chosen: Array) -> Any:
     if chosen.all():
         return data
     try:
-        return data.filter(_from_buffers(pa.bool_(), len(chosen), np.packbits(chosen, bitorder="little")))
+        return data.filter(_from_buffer(pa.bool_(), len(chosen), np.packbits(chosen, bitorder="little")))
     except pa.ArrowNotImplementedError:  # as for string views
         rows = [data.slice(index, 1) for index in np.flatnonzero(chosen).tolist()]
         if not rows:
@@ -223,8 +223,8 @@ def chosen_rows(data: Any, chosen: Array) -> Any:
         return pa.chunked_array([chunk for row in rows for chunk in row.chunks])
 
 
-def _from_buffers(kind: Any, length: int, *buffers: Array | bytes) -> Any:
-    return pa.Array.from_buffers(kind, length, [None, *map(pa.py_buffer, buffers)])
+def _from_buffer(kind: Any, length: int, data: Array) -> Any:
+    return pa.Array.from_buffers(kind, length, [None, pa.py_buffer(data)])
 
 
 def _to_numpy(booleans: Any) -> Array:

@@ -21,14 +21,12 @@ def with_field(shape, default):
     return dataclasses.make_dataclass(shape.__name__, [field], bases=(shape,), frozen=True)
 
 
-def test_a_new_manifest_key(monkeypatch):
-    class Later(manifest.Manifest):
-        later: list[int]
-
-    monkeypatch.setitem(manifest.ADDED_KEYS, "later", [])
-    monkeypatch.setattr(manifest, "Manifest", Later)
-    assert lmshard.open(RELEASED / "text").manifest["later"] == []
-    run("verify", RELEASED / "text")
+def test_a_key_of_a_later_release_is_passed_over(tmp_path):
+    copy = shutil.copytree(RELEASED / "text", tmp_path / "copy")
+    stored = {**lmshard.open(copy).manifest, "later": []}
+    (copy / "manifest.json").write_text(json.dumps(stored | {"checksum": manifest.manifest_checksum(stored)}))
+    assert lmshard.open(copy).manifest["later"] == []
+    run("verify", copy)
 
 
 def test_a_new_option_at_its_default_changes_nothing(tokenize, corpus, monkeypatch):

@@ -30,8 +30,8 @@ from lmshard.format.manifest import (
     state_with_checksum,
 )
 from lmshard.format.recipe import PackRecipe
-from lmshard.format.writing import check_index
-from lmshard.jobs.copying import ExcludedFile, check_here, check_shards, excluded_from, warn_of_no_match
+from lmshard.format.writing import check_index, check_shard
+from lmshard.jobs.copying import ExcludedFile, check_shards, excluded_from, warn_of_no_match
 from lmshard.jobs.dataset import Written, commit, commit_append
 from lmshard.jobs.pack.tasks import (
     CountExcluded,
@@ -122,7 +122,8 @@ def pack(options: PackOptions, observer: Observer) -> Outcome:
         _refuse_losses(recipe, dataset, None, excluded)
     if options.overwrite and options.executor == "local" and is_finished:
         _copied_files(dataset, manifest)  # if the source is damaged, OUT may be the only sound copy of it
-        check_here(dataset.location, manifest)
+        for shard in manifest["shards"]:
+            check_shard(dataset.location, shard)
     return run_plan(PackPlan(options, recipe, manifest["inputs"], excluded_bytes), build_packed, observer)
 
 

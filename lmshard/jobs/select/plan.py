@@ -25,8 +25,9 @@ from lmshard.format.recipe import SelectRecipe, tokenize_recipe
 from lmshard.jobs.resume import Request
 from lmshard.jobs.select.scan import Parent
 from lmshard.options.commands import SelectOptions
+from lmshard.options.values import Exclude
 from lmshard.read.dataset import Dataset
-from lmshard.read.exclude import Exclude, Excluded, match_exclusions, read_exclusions
+from lmshard.read.exclude import Excluded, match_exclusions, read_exclusions
 from lmshard.read.sequence import require_one_tokenizer
 
 # The fields of a tokenize recipe that do not decide which tokens a record gives.

@@ -14,7 +14,7 @@ from lmshard.errors import ConditionError, LmshardError
 from lmshard.format import layout
 from lmshard.format.columns import PART
 from lmshard.format.layout import Array
-from lmshard.format.manifest import Manifest, state_with_checksum
+from lmshard.format.manifest import Manifest, shard_entry, state_with_checksum
 from lmshard.format.writing import require_checksum, write_array
 from lmshard.inputs.keep import pack_values
 from lmshard.jobs.copying import ExcludedFile, at_hand
@@ -74,8 +74,7 @@ class ScanDocuments(Struct, frozen=True):
 
     def run(self, report: Report) -> Scanned:
         dataset = self.parent.open()
-        manifest = dataset.require_manifest("select")
-        shard = manifest["shards"][self.shard - manifest["shards"][0]["number"]]
+        shard = shard_entry(dataset.require_manifest("select"), self.shard)
         if not self.first:
             index_file = layout.shard_file(layout.INDEX, self.shard, shard["tokens"])
             require_checksum(dataset.location / index_file, shard["checksums"][layout.INDEX])

@@ -6,7 +6,6 @@ that. The run compares the others with the manifest's digests, before it encodes
 
 import dataclasses
 import filecmp
-import itertools
 import json
 import os
 import re
@@ -16,8 +15,6 @@ from contextlib import suppress
 from functools import cached_property
 from os.path import basename
 from typing import NamedTuple
-
-import numpy as np
 
 from lmshard.display import Observer, counted
 from lmshard.encode.documents import Encoded, Encoder
@@ -58,7 +55,6 @@ from lmshard.runner.stages import Stages
 from lmshard.tokenizer.description import Description, unknown_id
 from lmshard.tokenizer.engine import REFERENCE, AuditedEngine
 from lmshard.tokenizer.load import resolve_tokenizer
-from lmshard.tokenizer.patterns import TooLong
 
 # Never --overwrite: the command may name only the new files, and the old ones may be gone.
 _REBUILD = "tokenize all the dataset's inputs, old and new, into another -o"
@@ -453,13 +449,3 @@ class Reencoder:
             if reached >= last:
                 break
         return {row: found.get(row) for row in sorted(wanted) if row <= reached}
-
-
-def document_spans(encoded: Encoded) -> list[slice]:
-    """Where each document lies in the tokens. With --per-turn, a record has several."""
-    return [slice(start, end) for start, end in itertools.pairwise([0, *np.cumsum(encoded.lengths).tolist()])]
-
-
-def is_too_long(encoded: Encoded | None) -> bool:
-    """The fast engine may have encoded a document that is too long for the reference."""
-    return encoded is not None and any(event.reason == TooLong.REASON for event in encoded.events)

@@ -1,9 +1,9 @@
 """Leave out documents that repeat another: all of them with --dedup, and in an append those that repeat validation.
 
 A document is known by a 128-bit hash of its tokens, which is all that every dataset stores of it. Documents are
-keyed in groups, and each group deals its keys out by range of digest. One task compares each range, and deals its
-verdicts back to the groups. The result does not depend on how the groups are cut. The driver handles slices and counts,
-and nothing for each document.
+keyed in groups, and each group partitions its keys by range of digest. One task compares each range, and partitions its
+verdicts by group. The result does not depend on how the groups are cut. The driver handles slices and counts, and
+nothing for each document.
 """
 
 import functools
@@ -88,7 +88,7 @@ def deduplicate(
     search = Round(store, name, len(val) + len(ingested) + len(train), len(val))
     new = [*enumerate(val), *enumerate(train, len(val) + len(ingested))]
 
-    here = tokens <= _FEWEST_TOKENS  # sooner than a worker would start
+    here = tokens <= _FEWEST_TOKENS
     token_bytes = np.dtype(store.dtype).itemsize
     keying = [Assignment(KeySlices(search, n, some), total_tokens(some) * token_bytes, here=here) for n, some in new]
     for number, shards in enumerate(ingested, len(val)):
@@ -255,7 +255,7 @@ def _share_of(keys: Array, shares: int) -> Array:
     return np.asarray(((keys["high"] >> _HALF) * np.uint64(shares)) >> _HALF)
 
 
-def _write_dealt(store: PartStore, name: str, items: Array, readers: Array, reader_count: int) -> None:
+def _write_partitioned(store: PartStore, name: str, items: Array, readers: Array, reader_count: int) -> None:
     """One file for many readers: where each one's items begin, and then the items, in their order."""
     readers = readers.astype(np.min_scalar_type(reader_count))  # the narrowest type is the fastest to sort
     counts = np.bincount(readers, minlength=reader_count)
@@ -265,7 +265,7 @@ def _write_dealt(store: PartStore, name: str, items: Array, readers: Array, read
         file.write(items.take(np.argsort(readers, kind="stable")).view(np.uint8).data)
 
 
-def _read_dealt(store: PartStore, names: Iterable[str], reader: int, dtype: np.dtype[np.void]) -> list[Array]:
+def _read_partition(store: PartStore, names: Iterable[str], reader: int, dtype: np.dtype[np.void]) -> list[Array]:
     """One reader's items in each of these files."""
 
     def read(name: str) -> Array:
@@ -299,12 +299,12 @@ class Round(Struct, frozen=True):
     def flags_file(self, group: int) -> str:
         return f"{self.name}-kept-{group}"
 
-    def deal_keys(self, group: int, found: Array) -> Array:
+    def write_keys(self, group: int, found: Array) -> Array:
         """Only a group's first of each document is passed on, so that no share swells with one that is everywhere."""
         found["document"] = np.arange(len(found))
         firsts = first_equals(found, _OF_DOCUMENT)
         distinct = found.compress(firsts == found["document"])
-        _write_dealt(self.store, self.keys_file(group), distinct, _share_of(distinct, self.groups), self.groups)
+        _write_partitioned(self.store, self.keys_file(group), distinct, _share_of(distinct, self.groups), self.groups)
         return firsts
 
 
@@ -323,7 +323,7 @@ class KeySlices(Struct, frozen=True):
             found.append(_keys_of(part.tokens, mask, part.index[piece.first : piece.last]))
             tokens += piece.tokens
             report(tokens * part.tokens.dtype.itemsize, tokens)
-        firsts = self.round.deal_keys(self.group, np.concatenate(found))
+        firsts = self.round.write_keys(self.group, np.concatenate(found))
         with store.writing(self.round.firsts_file(self.group)) as file:
             file.write(firsts.astype(_FIRST).data)
 
@@ -342,7 +342,7 @@ class KeyShards(Struct, frozen=True):
         for shard in self.shards:
             check_shard(root, shard)  # a damaged document would not know its copy
             found.append(_keys_of_shard(root, store.kind, store.dtype, shard))
-        self.round.deal_keys(self.group, np.concatenate(found))
+        self.round.write_keys(self.group, np.concatenate(found))
         report(0, sum(shard["tokens"] for shard in self.shards))
 
 
@@ -354,9 +354,9 @@ class CompareShare(Struct, frozen=True):
 
     def run(self, report: Report) -> None:
         search = self.round
-        dealt = _read_dealt(search.store, map(search.keys_file, range(search.groups)), self.share, _KEY)
-        groups = np.repeat(np.arange(search.groups), list(map(len, dealt)))
-        found = np.frombuffer(b"".join(some.data for some in dealt), _KEY)
+        partitions = _read_partition(search.store, map(search.keys_file, range(search.groups)), self.share, _KEY)
+        groups = np.repeat(np.arange(search.groups), list(map(len, partitions)))
+        found = np.frombuffer(b"".join(some.data for some in partitions), _KEY)
         fates = np.where(first_equals(found, _OF_DOCUMENT) == np.arange(len(found)), _KEPT, _DUPLICATE)
         if search.val_groups:
             is_val = groups < search.val_groups
@@ -364,7 +364,7 @@ class CompareShare(Struct, frozen=True):
         lost = np.flatnonzero(fates != _KEPT)
         verdicts = np.empty(len(lost), _VERDICT)
         verdicts["document"], verdicts["fate"] = found["document"][lost], fates[lost]
-        _write_dealt(search.store, search.verdicts_file(self.share), verdicts, groups[lost], search.groups)
+        _write_partitioned(search.store, search.verdicts_file(self.share), verdicts, groups[lost], search.groups)
 
 
 class Filtered(Struct):
@@ -405,7 +405,7 @@ class FilterSlices(Struct, frozen=True):
         firsts = np.frombuffer(search.store.file(search.firsts_file(self.group)).read(), _FIRST)
         outcomes = np.full(len(firsts), _KEPT, np.uint8)
         files = map(search.verdicts_file, range(search.groups))
-        for verdicts in _read_dealt(search.store, files, self.group, _VERDICT):
+        for verdicts in _read_partition(search.store, files, self.group, _VERDICT):
             outcomes[verdicts["document"]] = verdicts["fate"]
         # A copy within the group was never passed on. It goes, and for the same reason as its first if that goes.
         return np.asarray(np.maximum(outcomes[firsts], np.where(firsts == np.arange(len(firsts)), _KEPT, _DUPLICATE)))

@@ -6,6 +6,7 @@ tell the kind of their records, to try --where, and to infer how questions write
 
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
@@ -310,7 +311,7 @@ def _without_held_out(inputs: list[Input], val_inputs: list[Input], observer: Ob
     return [item for item in inputs if _identity(item) not in held_out]
 
 
-# Try --where on the start of the input at planning time, before anything is written.
+# Try --where and --keep on the start of the input, before anything is written.
 
 
 def _check_where(inputs: list[Input], reading: Reading, observer: Observer) -> None:
@@ -341,7 +342,9 @@ def _check_where(inputs: list[Input], reading: Reading, observer: Observer) -> N
 def _check_keep(inputs: list[Input], reading: Reading, observer: Observer) -> None:
     """Try --keep on the start of some inputs, since a run would meet a misspelled name or another type hours later."""
     inputs = [item for item in inputs if item.size != 0]
-    tried = inputs[:: -(-len(inputs) // _FILES_TO_TRY) or 1] + inputs[-1:] * (len(inputs) > _FILES_TO_TRY)
+    tried = inputs
+    if len(inputs) > _FILES_TO_TRY:
+        tried = [*inputs[:: math.ceil(len(inputs) / _FILES_TO_TRY)], inputs[-1]]
     types: Types = {}
     present: set[str] = set()
     is_all_read = len(tried) == len(inputs)
