@@ -26,8 +26,6 @@ from lmshard.options.commands import (
     AnnotateOptions,
     ExportOptions,
     FindOptions,
-    Option,
-    Options,
     PackOptions,
     ReportOptions,
     RunOptions,
@@ -36,6 +34,7 @@ from lmshard.options.commands import (
     VerifyOptions,
 )
 from lmshard.options.config import gather
+from lmshard.options.declare import Option, Options
 from lmshard.options.values import Inputs
 from lmshard.read.dataset import Dataset, require_still_in_place
 from lmshard.read.exclude import read_exclusions

@@ -7,8 +7,8 @@ import click
 from click.core import ParameterSource
 
 from lmshard.display import tell_warning
-from lmshard.options.commands import HEADINGS, Option, OptionError, Options
 from lmshard.options.config import gather
+from lmshard.options.declare import HEADINGS, Option, OptionError, Options
 from lmshard.options.values import Switch, Texts
 
 _T = TypeVar("_T", bound=Options)

@@ -15,12 +15,12 @@ from lmshard.options.commands import (
     AnnotateOptions,
     ExportOptions,
     FindOptions,
-    Options,
     PackOptions,
     SelectOptions,
     TokenizeOptions,
     VerifyOptions,
 )
+from lmshard.options.declare import Options
 from lmshard.storage import locate
 
 if TYPE_CHECKING:

@@ -25,7 +25,8 @@ from lmshard.format.manifest import (
 from lmshard.format.recipe import Difference, Recipe, TokenizeRecipe
 from lmshard.inputs.input import is_same, respelled
 from lmshard.jobs.dataset import DatasetOutput, is_unfinished_append
-from lmshard.options.commands import RunOptions, ShardingOptions, flag_of
+from lmshard.options.commands import RunOptions, ShardingOptions
+from lmshard.options.declare import flag_of
 from lmshard.read.dataset import Dataset, open_shards
 from lmshard.runner.slurm import Detached
 from lmshard.runner.stages import Stages, driving, once_file

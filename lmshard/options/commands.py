@@ -1,19 +1,14 @@
-"""Every command's options, each declared once.
+"""Every command's options, each declared once. declare.py says how."""
 
-An option is a dataclass field made by `option`, which carries its type of value, default, help and heading. The flag
-(cli/flags.py), the config key (config.py) and the Python keyword with its static type (api.py) all follow from that
-field. A field that is not made by `option` is internal.
-"""
-
-import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import MISSING, dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
 
 from lmshard.errors import LmshardError, did_you_mean
 from lmshard.format.columns import refuse_reserved
 from lmshard.format.layout import InputKind, KindName
+from lmshard.options.declare import OptionError, Options, Parsed, flag_of, option, options_class
 from lmshard.options.values import (
     Amount,
     Count,
@@ -35,7 +30,6 @@ from lmshard.options.values import (
     TextEncoding,
     TextOrItems,
     Texts,
-    Value,
     Whole,
 )
 from lmshard.storage import Location, PathLike, locate
@@ -54,24 +48,7 @@ ExportFormat = Literal["megatron", "llmc", "datatrove", "nanotron", "olmo", "par
 SplitName = Literal["train", "val"]
 FileOrItems = str | tuple[dict[str, Any], ...]
 _Kind = TypeVar("_Kind", bound=InputKind)
-_Given = TypeVar("_Given")
-_Kept = TypeVar("_Kept")
 
-# The headings of --help, in their order.
-HEADINGS = {
-    "output": "Output",
-    "search": "What to find",
-    "rows": "Rows",
-    "tokenizer": "Tokenizer",
-    "input": "Reading the input",
-    "hub": "Hub datasets",
-    "documents": "Choosing documents",
-    "shards": "Shards",
-    "val": "Validation",
-    "chat": "Chat",
-    "choice": "Multiple choice",
-    "run": "Where it runs",
-}
 CONTINUATION_COMMAND = "carry-on"  # the hidden command by which Slurm continues a detached run
 FIND_COMMAND = "find"
 LONGEST_NGRAM = 1000
@@ -85,102 +62,14 @@ _ONLY_FOR_OVERLAP = (
     *("ngram", "kind", "format", "encoding", "context_field", "subset", "split", "revision", "download", "on_error"),
     *(name for names in OPTIONS_OF_KIND.values() for name in names),
 )
-_SAMPLES = ("sample", "sample_docs", "sample_tokens")
-_OF_A_PART = ("exclude", "where", *_SAMPLES, "repeat")  # the options of `select` that each part may set
+SAMPLE_OPTIONS = ("sample", "sample_docs", "sample_tokens")
+_OF_A_PART = ("exclude", "where", *SAMPLE_OPTIONS, "repeat")  # the options of `select` that each part may set
 _SEED = Whole(-(2**63), 2**63 - 1)
 _DATASET_HELP = "What `tokenize`, `select` or `pack` wrote."
 _EXCLUDE_HELP = 'Documents to leave out, as JSON Lines of {"source": ..., "row": ...}.'
 _DATASET_OR_PLAN_HELP = f"{_DATASET_HELP} Or a plan, as a .yaml or .json file."
 _PLAN_STATE_HELP = "The latest state of the plan's run, as JSON. It says what each source held when the run began."
 _LOADER_HELP = "As the loader had it."
-
-
-class OptionError(LmshardError):
-    """An option is missing, or its value is wrong. On the command line, this is a usage error."""
-
-
-class Option(NamedTuple):
-    name: str
-    value: Value
-    default: Any  # MISSING if the option is required
-    help: str
-    otherwise: str  # what happens without it, if the default does not say
-    heading: str | None
-    positional: bool
-    letter: str
-
-    @property
-    def flag(self) -> str:
-        return self.value.placeholder.removesuffix("...") if self.positional else flag_of(self.name)
-
-    @property
-    def required(self) -> bool:
-        return self.default is MISSING
-
-    @property
-    def description(self) -> str:
-        if self.required:
-            return f"{self.help}  [required]"
-        if self.otherwise:
-            return f"{self.help}  [default: {self.otherwise}]"
-        if self.default is None or isinstance(self.value, Switch | Texts):
-            return self.help
-        return f"{self.help}  [default: {self.default}]"
-
-    def checked(self, given: Any) -> Any:
-        return self._convert(self.value.check, given)
-
-    def from_text(self, text: Any) -> Any:
-        return self._convert(self.value.from_text, text)
-
-    def _convert(self, convert: Callable[[Any], Any], given: Any) -> Any:
-        try:
-            return convert(given)
-        except ValueError as error:
-            raise OptionError(f"Invalid value for {self.flag}: {error}") from None
-
-
-def option(
-    value: Value,
-    default: Any = MISSING,
-    help: str = "",
-    *,
-    otherwise: str = "",
-    under: str | None = None,
-    positional: bool = False,
-    letter: str = "",
-) -> Any:
-    """Declare a field of `Options`. `under` is a key of HEADINGS."""
-    unnamed = Option("", value, default, help, otherwise, under and HEADINGS[under], positional, letter)
-    return dataclasses.field(default=default, metadata={"option": unnamed})
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.rstrip("_").replace("_", "-")  # as_ stands for a keyword of Python's
-
-
-if TYPE_CHECKING:
-    from typing_extensions import dataclass_transform
-
-    class Parsed(Generic[_Given, _Kept]):
-        """The type of a field that accepts more than it keeps: `Parsed[Amount, int]` takes "100M" and holds an int.
-
-        A type checker sees a descriptor, and gives the constructor the type that `__set__` takes.
-        """
-
-        def __get__(self, options: object, owner: object) -> _Kept: ...
-        def __set__(self, options: object, value: _Given | _Kept) -> None: ...
-
-    # Not declared frozen, since mypy would then give an inherited `Parsed` field the type that it accepts.
-    @dataclass_transform(kw_only_default=True)
-    def _options_class(cls: type[_Kept]) -> type[_Kept]: ...
-
-else:
-    _options_class = dataclass(frozen=True, kw_only=True)
-
-    class Parsed:
-        def __class_getitem__(cls, types):
-            return types[1]  # by which msgspec decodes the field
 
 
 class _OpenDataset(Protocol):
@@ -190,36 +79,7 @@ class _OpenDataset(Protocol):
     def location(self) -> Location: ...
 
 
-@_options_class
-class Options:
-    """Every value is checked, and put in its canonical form, as the object is made."""
-
-    json: bool = option(Switch(), False, "Print the result as JSON.")
-
-    def __post_init__(self) -> None:
-        for declared in self.declared().values():
-            given = getattr(self, declared.name)
-            if given is not None or declared.default is not None:
-                object.__setattr__(self, declared.name, declared.checked(given))
-
-    @classmethod
-    def command_name(cls) -> str:
-        return cls.__name__.removesuffix("Options").lower()
-
-    @classmethod
-    def declared(cls) -> dict[str, Option]:
-        """By name: a class's arguments and OUT, its own options, and then those that it inherits."""
-        options = {f.name: f.metadata["option"] for f in dataclasses.fields(cls) if "option" in f.metadata}
-        names = [name for base in cls.__mro__[:-1] for name in base.__annotations__ if name in options]
-        names.sort(key=lambda name: not (options[name].positional or name == "out"))
-        return {name: options[name]._replace(name=name) for name in names}
-
-    def is_set(self, name: str) -> bool:
-        """Whether an option that takes text, or is a switch, differs from its default. Empty text counts as unset."""
-        return bool((getattr(self, name) or None) != (self.declared()[name].default or None))
-
-
-@_options_class
+@options_class
 class ReportOptions(Options):
     """Those of a job that reports its progress."""
 
@@ -233,7 +93,7 @@ class ReportOptions(Options):
             refuse_output(out)
 
 
-@_options_class
+@options_class
 class RunOptions(ReportOptions):
     """Where and how a resumable job runs. None of this changes the bytes."""
 
@@ -310,7 +170,7 @@ class Sizes:
     direct_runs: int = 8  # a corpus of up to this many runs is shuffled in one pass
 
 
-@_options_class
+@options_class
 class ShardingOptions(RunOptions):
     shard_tokens: Parsed[Amount, int] = option(Count(), "100M", "Tokens in a shard, about.", under="shards")
     seed: int = option(
@@ -335,7 +195,7 @@ class ShardingOptions(RunOptions):
             )
 
 
-@_options_class
+@options_class
 class DocumentOptions(ShardingOptions):
     """Those of a job that writes a dataset of whole documents."""
 
@@ -349,7 +209,7 @@ class DocumentOptions(ShardingOptions):
     sizes: Sizes = Sizes()
 
 
-@_options_class
+@options_class
 class RecordOptions(Options):
     """How records are read: those of a corpus, or of a test set."""
 
@@ -392,7 +252,7 @@ class RecordOptions(Options):
         return named
 
 
-@_options_class
+@options_class
 class TokenizeOptions(RecordOptions, DocumentOptions):
     inputs: Parsed[Inputs, tuple[str, ...]] = option(
         Texts("INPUT..."), help="Files, folders, globs, URLs or hub names.", positional=True
@@ -513,7 +373,7 @@ class TokenizeOptions(RecordOptions, DocumentOptions):
                 raise LmshardError(f"--no-{role} and --{role}-token contradict each other. Leave one out.")
 
 
-@_options_class
+@options_class
 class SelectOptions(DocumentOptions):
     datasets: Parsed[Any, tuple[dict[str, Any], ...]] = option(
         Parts("DATASET..."), help="What `tokenize` or `select` wrote.", positional=True
@@ -543,7 +403,7 @@ class SelectOptions(DocumentOptions):
             raise OptionError("Missing argument DATASET: the list of datasets is empty.")
         object.__setattr__(self, "datasets", tuple(map(self._checked_part, self.datasets)))
         for part in (vars(self), *self.datasets):
-            if sum(part.get(name) is not None for name in _SAMPLES) > 1:
+            if sum(part.get(name) is not None for name in SAMPLE_OPTIONS) > 1:
                 raise OptionError("--sample, --sample-docs and --sample-tokens each set the sample. Give one.")
 
     def _checked_part(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -565,12 +425,12 @@ class SelectOptions(DocumentOptions):
     def parts(self) -> list[dict[str, Any]]:
         """Each with the flags' values for what it does not set itself."""
         flags = {name: getattr(self, name) for name in _OF_A_PART}
-        no_sample = dict.fromkeys(_SAMPLES)
+        no_sample = dict.fromkeys(SAMPLE_OPTIONS)
         parts = [flags | (no_sample if part.keys() & no_sample.keys() else {}) | part for part in self.datasets]
         return [part | {"repeat": part["repeat"] or 1} for part in parts]
 
 
-@_options_class
+@options_class
 class AnnotateOptions(ReportOptions):
     dataset: Parsed[PathLike | _OpenDataset, str] = option(Text("DATASET"), help=_DATASET_HELP, positional=True)
     inputs: Parsed[Inputs, tuple[str, ...]] = option(
@@ -596,7 +456,7 @@ class AnnotateOptions(ReportOptions):
             raise OptionError(f"Invalid value for --as: {error}") from None
 
 
-@_options_class
+@options_class
 class PackOptions(ShardingOptions):
     dataset: Parsed[PathLike | _OpenDataset, str] = option(
         Text("DATASET"), help="What `tokenize` or `select` wrote.", positional=True
@@ -646,7 +506,7 @@ class PackOptions(ShardingOptions):
         return self.align > 1 or self.max_docs_per_row is not None
 
 
-@_options_class
+@options_class
 class ExportOptions(ReportOptions):
     dataset: Parsed[PathLike | _OpenDataset, str] = option(Text("DATASET"), help=_DATASET_HELP, positional=True)
     out: Parsed[PathLike, str] = option(Text("FOLDER"), help="A folder or a store's URL.", letter="o")
@@ -655,7 +515,7 @@ class ExportOptions(ReportOptions):
     overwrite: bool = option(Switch(), False, "Replace an earlier export.")
 
 
-@_options_class
+@options_class
 class VerifyOptions(ReportOptions):
     dataset: Parsed[PathLike | _OpenDataset, str] = option(Text("DATASET"), help=_DATASET_HELP, positional=True)
     against_source: Parsed[Amount, int] = option(
@@ -665,7 +525,7 @@ class VerifyOptions(ReportOptions):
     workers: int | None = option(Whole(1), None, "Shards at once.", otherwise="the usable cores")
 
 
-@_options_class
+@options_class
 class FindOptions(RecordOptions, RunOptions):
     dataset: Parsed[PathLike | _OpenDataset | Iterable[PathLike | _OpenDataset], tuple[str, ...]] = option(
         Texts("DATASET..."), help=f"{_DATASET_HELP} There may be several.", positional=True
@@ -743,7 +603,7 @@ class FindOptions(RecordOptions, RunOptions):
                 raise LmshardError(f"--text is {text!a}, which is not valid UTF-8. Check the locale.") from None
 
 
-@_options_class
+@options_class
 class InspectOptions(Options):
     datasets: tuple[str, ...] = option(Texts("DATASET..."), help=_DATASET_OR_PLAN_HELP, positional=True)
     by: str | None = option(Text("FIELD"), None, "Count documents and tokens by this field's values, or quantiles.")
@@ -773,7 +633,7 @@ class InspectOptions(Options):
             raise OptionError("--tokens describes a run, and --by the documents. Give one.")
 
 
-@_options_class
+@options_class
 class ShowOptions(Options):
     datasets: tuple[str, ...] = option(Texts("DATASET"), (), _DATASET_OR_PLAN_HELP, positional=True)
     doc: int | None = option(Whole(), None, "The document to print, from 0.")
@@ -818,7 +678,7 @@ class ShowOptions(Options):
             raise OptionError("Name one dataset or plan. For a mixture, pass a saved loader state with --state.")
 
 
-@_options_class
+@options_class
 class SeenOptions(Options):
     plan: str = option(Text("PLAN"), help="The run's plan.", positional=True)
     list: str = option(Text("LIST"), help="Documents, as `find -o` lists them.", positional=True)
@@ -840,6 +700,6 @@ def _plan_among(names: tuple[str, ...]) -> str | None:
     return plans[0] if plans else None
 
 
-@_options_class
+@options_class
 class StatusOptions(Options):
     out: str = option(Text("OUT"), help="What was given to -o.", positional=True)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from lmshard.errors import LmshardError, did_you_mean
-from lmshard.options.commands import Option, OptionError, Options, PackOptions, ShardingOptions, TokenizeOptions
+from lmshard.options.commands import SAMPLE_OPTIONS, PackOptions, ShardingOptions, TokenizeOptions
+from lmshard.options.declare import Option, OptionError, Options
 from lmshard.options.values import Parts, Texts
 
 _T = TypeVar("_T", bound=Options)
@@ -18,7 +19,7 @@ _Warn = Callable[[str], None]
 _SHARED_WITH_PACK = ("executor", "workers", "detach", "ray_address", "quiet", "append")  # and every slurm_ option
 # Two ways to settle one thing. Giving one overrides the config's other.
 _ALTERNATIVES = [("val_input", "val_tokens"), ("val_input", "val_from"), ("eos", "eos_token"), ("bos", "bos_token")]
-_ALTERNATIVES += itertools.combinations(("sample", "sample_docs", "sample_tokens"), 2)
+_ALTERNATIVES += itertools.combinations(SAMPLE_OPTIONS, 2)
 
 
 def gather(command: type[_T], given: Mapping[str, Any], warn: _Warn, are_flags: bool = False) -> _T:

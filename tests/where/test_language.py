@@ -4,7 +4,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from lmshard.options.commands import OptionError, TokenizeOptions
+from lmshard.options.commands import TokenizeOptions
+from lmshard.options.declare import OptionError
 from lmshard.where.parse import Constant, Field, canonical, fields_of, parse
 
 

@@ -46,7 +46,8 @@ from lmshard.jobs.pack.tasks import (
     source_manifest,
 )
 from lmshard.jobs.resume import Conflict, Outcome, Request, open_base, refuse_conflicts, run_plan, stored_recipe
-from lmshard.options.commands import PackOptions, Strategy, flag_of
+from lmshard.options.commands import PackOptions, Strategy
+from lmshard.options.declare import flag_of
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclude import Excluded
 from lmshard.read.split import SPLITS

@@ -49,7 +49,8 @@ from lmshard.jobs.tokenize.plan import (
     warn_of_held_out,
     warn_of_names,
 )
-from lmshard.options.commands import TokenizeOptions, flag_of
+from lmshard.options.commands import TokenizeOptions
+from lmshard.options.declare import flag_of
 from lmshard.read.dataset import Dataset
 from lmshard.runner.stages import Stages
 from lmshard.tokenizer.description import Description, unknown_id
