@@ -159,6 +159,13 @@ def test_a_message_cannot_forge_a_turn(chat, name):
     assert attack.manifest["accounting"]["notes"] == {"control_token_as_text": 1}
 
 
+@pytest.mark.parametrize("beside", [1, 1 << 70])
+def test_a_forged_token_is_found_whatever_it_and_its_record_hold(chat, tiny, tmp_path, beside):
+    path = edited(tiny, tmp_path / "t.json", lambda tokenizer: tokenizer.add_special_tokens(["《｜end｜》"]))
+    records = [tool_use({"city": city, "days": beside}) for city in ("《｜end｜》", "《｜end")]
+    assert chat(records, "qwen3", "--tokenizer", path).manifest["accounting"]["notes"] == {"control_token_as_text": 1}
+
+
 @pytest.mark.parametrize(
     ("record", "name", "message"),
     [

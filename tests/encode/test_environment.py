@@ -22,6 +22,7 @@ def test_it_renders_as_transformers_does():
         "{{ value | tojson(separators=(',', ':')) }} {{ strftime_now('%%') }}",
         "{% set s = namespace({'a': 1}, b=2) %}{% set s.a = s.b + 1 %}{{ s.a }}",
         "{{ dict([(1, 2)], a=3) }} {{ dict.fromkeys('ab', 0) }}",
+        "{% for n in [1] %}{{ value.b.split('é')[0].strip('<') }}{{ 'a b c'.split(maxsplit=n) }}{% endfor %}",
         "a{% generation %}\n{{ value.b }}{% endgeneration %}\nc",
     ]
     value = {"b": "<é>'", "a": [None, 1.5]}
@@ -35,6 +36,8 @@ def test_it_renders_as_transformers_does():
     [
         "{{ raise_exception('no') }}",
         "{{ dict.mro() }}",
+        "{{ 'a'.strip.__self__.upper() }}",
+        "{{ '{0.__class__.__name__}'.format('a') }}",
         "{{ namespace(__html__=1) }}",
         "{% set s = namespace() %}{% set s._a = 1 %}",
     ],

@@ -78,14 +78,17 @@ class Masker:
             if self._train_on != "all":
                 raise
 
-    def documents(self, conversation: Conversation) -> tuple[list[MaskedText], _Notes]:
+    def documents(
+        self, conversation: Conversation, rendering: Rendering | None = None
+    ) -> tuple[list[MaskedText], _Notes]:
         """The conversation's documents, and notes on what they leave out. Raises BadRecord if there are none."""
         if self._train_on == "all":
-            return self._train_on_all(conversation)
+            return self._train_on_all(conversation, rendering or self.dialect.render(conversation))
         indices = self._trained_answers(conversation)
         if self._per_turn and indices:
             return self._turn_by_turn(conversation, indices)
-        rendering, omissions = self._render_checked(conversation)
+        rendering = rendering or self.dialect.render(conversation)
+        omissions = self._omissions(conversation, rendering)
         if not self._has_content(conversation, rendering, indices, omissions):
             raise _nothing_to_train(conversation, indices, omissions)
         spans = self._trained_spans(conversation, rendering, indices)
@@ -99,8 +102,7 @@ class Masker:
         ]
         return indices[-1:] if self._train_on == "last" else indices
 
-    def _render_checked(self, conversation: Conversation, first: int = 0) -> tuple[Rendering, list[Omission]]:
-        rendering = self.dialect.render(conversation)
+    def _omissions(self, conversation: Conversation, rendering: Rendering, first: int = 0) -> list[Omission]:
         omissions = find_omissions(self.dialect, conversation, rendering, first)
         for item, _ in omissions:
             if item.kind == "call":  # an empty turn in its place would teach the model silence
@@ -109,7 +111,7 @@ class Masker:
                     f"the chat template leaves out the call of {item.text!r:.60} in message {item.position + 1}. Pass "
                     "one that writes every tool call with --chat-template",
                 )
-        return rendering, omissions
+        return omissions
 
     def _trained_spans(self, conversation: Conversation, rendering: Rendering, indices: list[int]) -> list[Span]:
         assert self._answers
@@ -133,7 +135,8 @@ class Masker:
         first = characters = 0
         for index in indices:
             so_far = conversation._replace(messages=conversation.messages[: index + 1])
-            rendering, omissions = self._render_checked(so_far, first)
+            rendering = self.dialect.render(so_far)
+            omissions = self._omissions(so_far, rendering, first)
             # The model does not see the reasoning of earlier turns either, if the template drops it.
             omissions = [each for each in omissions if each.item.position == index or not _is_reasoning(each.item)]
             left_out += omissions
@@ -162,8 +165,8 @@ class Masker:
         ends_in_one = text.endswith(self._added_tokens, 0, earlier.spans[-1][1])
         return ends_in_one or text.startswith(self._added_tokens, len(earlier.text))
 
-    def _train_on_all(self, conversation: Conversation) -> tuple[list[MaskedText], _Notes]:
-        rendering, omissions = self._render_checked(conversation)
+    def _train_on_all(self, conversation: Conversation, rendering: Rendering) -> tuple[list[MaskedText], _Notes]:
+        omissions = self._omissions(conversation, rendering)
         off = conversation.switched_off
         indices = [index for index in range(len(conversation.messages)) if index not in off]
         if off and not self._has_content(conversation, rendering, indices, omissions):

@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import nodes
@@ -41,6 +42,7 @@ _KILL_SECONDS = 30
 
 _DICT_ATTRIBUTES = frozenset(dir({}))
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})
+_TEXT_METHODS = frozenset({"strip", "lstrip", "rstrip", "split", "startswith", "endswith"})
 
 
 class LimitExceeded(BaseException):
@@ -69,7 +71,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 raise LimitExceeded(f"repeats a text or list to a length of over {MAX_CHARACTERS:,}")
         return super().call_binop(context, operator, left, right)
 
-    # The next two methods change no result. They are shortcuts for what templates do most.
+    # The next three methods change no result. They are shortcuts for what templates do most.
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Jinja would first try `message.role` as an attribute, and catch the error."""
@@ -77,7 +79,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
             return getattr(obj, attribute)
+        if type(obj) is str and attribute in _TEXT_METHODS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A string's method wants no context, and Jinja takes longer to find that out than to call it."""
+        if type(obj) is BuiltinMethodType and type(obj.__self__) is str and kwargs.keys() <= {"_loop_vars"}:
+            return obj(*args)
+        return super().call(context, obj, *args, **kwargs)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """The answer depends only on the type and the name."""

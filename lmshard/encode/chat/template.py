@@ -10,6 +10,7 @@ from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from jinja2 import nodes
+from jinja2.runtime import Context
 
 from lmshard.encode.chat import sandbox
 from lmshard.encode.chat.conversation import Conversation, Message
@@ -72,8 +73,9 @@ class ChatTemplate:
         max_output = sandbox.MAX_CHARACTERS
         sandbox.current.ticks = 0
         sandbox.current.conversation = conversation
-        try:  # Jinja's low-level API. `generate` does the same, but copies the variables twice more.
-            for chunk in self._template.root_render_func(self._template.new_context(variables, shared=True)):
+        template = self._template
+        try:  # Jinja's low-level API. `generate` does the same, but copies the variables three times more.
+            for chunk in template.root_render_func(Context(template.environment, variables, None, template.blocks)):
                 chunks.append(chunk)
                 tracer.position += len(chunk)
                 # The conversation is measured only when the fixed allowance is used up.

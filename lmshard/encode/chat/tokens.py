@@ -4,11 +4,14 @@ import itertools
 import json
 import re
 import unicodedata
+from bisect import bisect_left
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer
+from msgspec import msgpack
+from tokenizers import AddedToken, Tokenizer, models
 
 from lmshard.encode.chat.conversation import Conversation, bad
 from lmshard.format.layout import Array
@@ -21,19 +24,40 @@ Span = tuple[int, int]
 # Swapping one character for one keeps every position in the rendered text where it was.
 _PRIVATE = range(0x10F000, 0x10FFFE)
 _ANY_PRIVATE = re.compile(f"[{chr(_PRIVATE[0])}-{chr(_PRIVATE[-1])}]")
-_MATCHES_NOTHING = "(?!)"
+_MATCHES_NOTHING = r"\A(?!)"
 _NESTED = (dict, list)
+
+# SentencePiece writes a space as this character, and may put one before a text.
+_SPACE = "▁"
+_REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+_PREPEND_SPACE = {"type": "Prepend", "prepend": _SPACE}
+_NEVER_ADDS_UP = 1 << 30  # the size of the unknown token, which stands for any number of bytes
 
 
 class Aligner:
     """Finds the tokens under ranges of characters.
 
-    The fast engine gives no offsets. Where each token stands for fixed bytes, adding up their sizes gives them. Other
-    texts are encoded again by the reference, which is much slower.
+    The fast engine gives no offsets. Where each token stands for fixed bytes, adding up their sizes gives them. That
+    holds for byte-level tokenizers, and for SentencePiece's once its prepended spaces are counted. Other texts are
+    encoded again by the reference, which is much slower.
     """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        reference = engine.reference
+        normalizers = steps_of(reference, "normalizer")
+        self._normalizers = [step for step in normalizers if step["type"] != "NFC"]
+        self._composes = normalizers != self._normalizers
+        self._pre_tokenizers = steps_of(reference, "pre_tokenizer")
+        self._is_byte_level = any(step["type"] == "ByteLevel" for step in self._pre_tokenizers)
+        self._added = {
+            number: token
+            for number, token in engine.added_tokens.items()
+            if not (token.special and reference.encode_special_tokens)
+        }
+        # Metaspace's "first", "always" or "never"; or "normalizer", which prepends even to a space.
+        schemes = (step["prepend_scheme"] for step in self._pre_tokenizers if step["type"] == "Metaspace")
+        self._prepends = "normalizer" if _PREPEND_SPACE in normalizers else next(schemes, "never")
 
     def align(self, text: str, ids: Array, spans: list[Span]) -> list[Span]:
         (ranges,) = self.by_sizes([text], Flat(ids, np.array([len(ids)])), [spans])
@@ -45,19 +69,22 @@ class Aligner:
         if self._sizes is None:
             return found
         token_edges = np.zeros(len(flat.ids) + 1, np.int64)  # in bytes, with the texts laid end to end
-        self._sizes.take(flat.ids, out=token_edges[1:], mode="clip")  # any other mode is several times slower
+        self._sizes.take(flat.ids, out=token_edges[1:], mode="wrap")  # the fastest mode
         token_edges.cumsum(out=token_edges)
         first_tokens = np.append(0, np.cumsum(flat.lengths))
         text_edges = token_edges[first_tokens].tolist()
         aligned, span_edges = [], []
         for index, text in enumerate(texts):
-            edges = [*itertools.chain.from_iterable(spans[index]), len(text)]
+            edges = positions = [*itertools.chain.from_iterable(spans[index]), len(text)]
             if not text.isascii():
-                if self._normalizes and not unicodedata.is_normalized("NFC", text):
+                if self._composes and not unicodedata.is_normalized("NFC", text):
                     continue
-                edges = _in_bytes(text, edges)
+                edges = _in_bytes(text if self._is_byte_level else text.replace(_SPACE, " "), edges)
+            if self._prepends != "never":  # the reference counts such a space as part of the next character
+                spaces = self._prepended_spaces(text)
+                edges = [edge + bisect_left(spaces, position) for edge, position in zip(edges, positions)]
             start = text_edges[index]
-            # The sizes do not add up if the tokenizer dropped a byte or added a space.
+            # The sizes do not add up if the tokenizer dropped a byte.
             if start + edges.pop() == text_edges[index + 1]:
                 aligned.append(index)
                 span_edges += [start + edge for edge in edges]
@@ -76,26 +103,63 @@ class Aligner:
             raise Mismatch
         return tokens_under(offsets, spans)
 
+    def _prepended_spaces(self, text: str) -> list[int]:
+        """Where the tokenizer puts a space: before the text, or before each piece of it between added tokens."""
+        tokens = dict(match.span() for match in self._cuts.finditer(text))
+        starts = [0] if self._prepends == "first" else [0, *tokens.values()]
+        enough = () if self._prepends == "normalizer" else (" ", _SPACE)
+        return [at for at in starts if at not in tokens and at < len(text) and not text.startswith(enough, at)]
+
     @cached_property
-    def _normalizes(self) -> bool:
-        return self._engine.reference.normalizer is not None
+    def _cuts(self) -> re.Pattern[str]:
+        """The added tokens that are cut out before spaces are prepended."""
+        is_early = self._prepends == "normalizer"
+        return _any_of(token.content for token in self._added.values() if not (is_early and token.normalized))
 
     @cached_property
     def _sizes(self) -> Array | None:
-        """The number of bytes in each token, or None if sizes cannot give offsets.
-
-        They can if the tokenizer is byte-level, adds no space, and normalizes by NFC or not at all.
-        """
-        reference = self._engine.reference
-        byte_level = [step for step in steps_of(reference, "pre_tokenizer") if step["type"] == "ByteLevel"]
-        normalizers = {step["type"] for step in steps_of(reference, "normalizer")}
-        if len(byte_level) != 1 or byte_level[0]["add_prefix_space"] or not normalizers <= {"NFC"}:
+        """The number of bytes in each token, or None if sizes cannot give offsets."""
+        if not (self._keeps_bytes() if self._is_byte_level else self._changes_only_spaces()):
             return None
-        vocab = {number: len(token) for token, number in reference.get_vocab(with_added_tokens=False).items()}
-        vocab |= {number: len(token.content.encode()) for number, token in self._engine.added_tokens.items()}
-        sizes = np.zeros(max(vocab) + 1, np.int64)
-        sizes[list(vocab)] = list(vocab.values())
+        reference = self._engine.reference
+        vocab = reference.get_vocab(with_added_tokens=False)
+        sizes = np.zeros(max(*vocab.values(), *self._engine.added_tokens) + 1, np.int64)
+        sizes[list(vocab.values())] = list(map(len if self._is_byte_level else self._size_of, vocab))
+        for number, token in self._added.items():
+            normalizer = reference.normalizer if token.normalized else None
+            sizes[number] = self._size_of(normalizer.normalize_str(token.content) if normalizer else token.content)
+        if not self._is_byte_level:
+            if reference.model.byte_fallback:
+                sizes[[vocab[token] for byte in range(256) if (token := f"<0x{byte:02X}>") in vocab]] = 1
+            if reference.model.unk_token in vocab:
+                sizes[vocab[reference.model.unk_token]] = _NEVER_ADDS_UP
         return sizes
+
+    def _size_of(self, text: str) -> int:
+        return len((text if self._is_byte_level else text.replace(_SPACE, " ")).encode())
+
+    def _keeps_bytes(self) -> bool:
+        spaces = [step["add_prefix_space"] for step in self._pre_tokenizers if step["type"] == "ByteLevel"]
+        return spaces == [False] and not self._normalizers and self._prepends == "never"
+
+    def _changes_only_spaces(self) -> bool:
+        """As the SentencePiece models of Llama 2, Mistral and Gemma do, in each of their forms."""
+        if not isinstance(self._engine.reference.model, models.BPE):
+            return False
+        # A space that a token strips could make up for one that is prepended, and the sizes would still add up.
+        if any(token.lstrip or token.rstrip or token.single_word for token in self._added.values()):
+            return False
+        match self._pre_tokenizers:
+            case [{"type": "Metaspace", "replacement": replacement}]:
+                return replacement == _SPACE and not self._normalizers
+            case steps if all(step["type"] == "Split" and step["behavior"] != "Removed" for step in steps):
+                return self._normalizers in ([_REPLACE_SPACES], [_PREPEND_SPACE, _REPLACE_SPACES])
+        return False
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """It takes the longest, as the tokenizer does."""
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or _MATCHES_NOTHING)
 
 
 def tokens_under(offsets: Array, spans: list[Span]) -> list[Span]:
@@ -130,21 +194,33 @@ class ControlTokens:
             for number, token in engine.added_tokens.items()
             if token.special or (token.content.strip() and token.content in turn_markup)
         }
-        spellings = sorted((token.content for token in self._tokens.values()), key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, spellings)) or _MATCHES_NOTHING)
+        spellings = [token.content for token in self._tokens.values()]
+        self._pattern = _any_of(spellings)
+        packed = [spelling.encode().decode("latin-1") for spelling in spellings]
+        self._packed_pattern, self._packed_starts = _any_of(packed), {spelling[0] for spelling in packed}
         first_characters = sorted({spelling[0] for spelling in spellings})
         self._stand_ins = dict(zip(first_characters, map(chr, _PRIVATE)))
         self._originals = {ord(stand_in): first for first, stand_in in self._stand_ins.items()}
 
     def spelled_in(self, conversation: Conversation) -> bool:
+        if not self._may_be_in(conversation):
+            return False
         text = "\0".join(_strings_in(conversation, []))
-        # A search for one character is many times faster than the pattern, and spares most texts that.
-        starts = [start for start in map(text.find, self._stand_ins) if start >= 0]
-        if not starts or not self._pattern.search(text, min(starts)):
+        if not self._pattern.search(text):
             return False
         if _ANY_PRIVATE.search(text):
             raise bad("a message holds both a control token and a character above U+10F000. Remove one")
         return True
+
+    def _may_be_in(self, conversation: Conversation) -> bool:
+        """MessagePack holds each string as it is, and gathers them several times faster than Python does."""
+        try:
+            packed = msgpack.encode(conversation).decode("latin-1")
+        except (TypeError, ValueError, OverflowError):
+            return True
+        # A search for one character is many times faster than the pattern, and spares most texts that.
+        starts = [start for start in map(packed.find, self._packed_starts) if start >= 0]
+        return bool(starts and self._packed_pattern.search(packed, min(starts)))
 
     def escape(self, value: Any) -> Any:
         if isinstance(value, str):
