@@ -159,19 +159,12 @@ class Batcher:
             known[mine] = width if rows.known is None else rows.known
             if merged.starts is not None and rows.starts is not None:
                 merged.starts[mine] = rows.starts
-            if rows.mask is not None:
-                if merged.mask is None:
-                    merged.mask = np.ones((count, width), bool)
-                merged.mask[mine] = rows.mask
-            if rows.gaps is not None:
-                if merged.gaps is None:
-                    merged.gaps = np.zeros((count, width), bool)
-                merged.gaps[mine] = rows.gaps
-            if rows.excluded is not None:
-                if merged.excluded is None:
-                    merged.excluded = np.zeros((count, width), bool)
-                merged.excluded[mine] = rows.excluded
-                merged.excluded_documents += rows.excluded_documents
+            for name, elsewhere in (("mask", True), ("gaps", False), ("excluded", False)):
+                if (flags := getattr(rows, name)) is not None:
+                    if getattr(merged, name) is None:
+                        setattr(merged, name, np.full((count, width), elsewhere))
+                    getattr(merged, name)[mine] = flags
+            merged.excluded_documents += rows.excluded_documents
         if known.min() < width:
             merged.inputs, merged.known = inputs, known
         return merged
