@@ -8,7 +8,9 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType, TracebackType
 
 # Control characters but for tab and newline, surrogates, and the marks that reorder a line.
@@ -28,6 +30,7 @@ _SECRETS = (
     rf"((?:{_WEB}|url: /)[^\s?#]*)[?#]{_REST}",  # any other query or fragment; requests quotes it without the host
     rf"({_SCHEME}){_USER}:(?!\d+\b)[^\s/]*[^\s/{_CLOSING}](?=[{_CLOSING}]*(?:\s|$))",  # a password cut short
 )
+_spellings: ContextVar[Mapping[str, str]] = ContextVar("spellings")
 
 
 def safe(text: str) -> str:
@@ -85,12 +88,45 @@ def tell_crash(kind: type[BaseException], error: BaseException, frames: Tracebac
     tell("".join(traceback.format_exception(kind, error, frames)).rstrip())
 
 
+def keyword(name: str, value: object = None) -> str:
+    """One of the reader's keywords, as the user of this message writes it: split='val', or --split val."""
+    spelled = _spellings.get({}).get(name, name)
+    if value is None:
+        return spelled
+    return f"{spelled} {value}" if spelled.startswith("--") else f"{spelled}={value!r}"
+
+
+@contextmanager
+def keywords_spelled(spellings: Mapping[str, str]) -> Iterator[None]:
+    """For a caller of the reader whose user has other names for its keywords, such as flags."""
+    token = _spellings.set(spellings)
+    try:
+        yield
+    finally:
+        _spellings.reset(token)
+
+
 def did_you_mean(word: str, known: Iterable[str], likeness: float = 0) -> str:
     """A sentence that offers the known word nearest to a mistyped one."""
     from difflib import get_close_matches  # not before `python -m lmshard` has dropped the working folder
 
     nearest = get_close_matches(word, list(known), n=1, cutoff=likeness)
     return f"Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def did_you_mean_path(path: str) -> str:
+    """For a local path that does not exist: a space and a sentence that offers one that does, if a name is close."""
+    from difflib import get_close_matches
+
+    found = "/" if path.startswith("/") else ""
+    try:
+        for name in filter(None, path.split("/")):
+            if not os.path.exists(os.path.join(found, name)):
+                name = get_close_matches(name, os.listdir(found or "."), n=1, cutoff=0.65)[0]
+            found = os.path.join(found, name)
+    except (OSError, IndexError, ValueError):
+        return ""
+    return "" if os.path.lexists(path) else f" Did you mean {found}?"
 
 
 def brief(error: BaseException) -> str:

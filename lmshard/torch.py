@@ -316,6 +316,10 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
             )
         return self._length
 
+    def __repr__(self) -> str:
+        samples = f"{self._length:,} {self._options.split} samples of {self._sequence.seq_len} tokens"
+        return f"<lmshard.torch.Dataset: {samples} from {list(self._sequence.names)}>"
+
     def __getitem__(self, index: int) -> Tensors:
         batch, _ = self._batcher(self._picks([index]))
         item = {name: value[0] for name, value in _tensors(batch).items()}

@@ -207,3 +207,18 @@ def test_a_pickled_dataset_refuses_other_data(tmp_path):
     counting(tmp_path / "data", 500, base=7)
     with pytest.raises(lmshard.LmshardError, match="has changed since it was opened"):
         pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("epochs", [None, 1])
+@pytest.mark.parametrize("options", [{}, {"batch_size": None}, {"shuffle": True}, {"sampler": [0]}])
+def test_a_loader_in_a_data_loader_is_told_to_do_without(dataset, epochs, options):
+    with pytest.raises(lmshard.LmshardError, match="Loop over it"):
+        next(iter(DataLoader(lmshard.torch.Loader(dataset, 8, epochs=epochs), **options)))
+
+
+def test_tensors_are_decoded_and_objects_say_what_they_are(dataset):
+    loader, items = lmshard.torch.Loader(dataset, 8, 2), lmshard.torch.Dataset(dataset, 8)
+    ids = next(loader)["input_ids"]
+    assert dataset.decode(ids) == dataset.decode(list(ids)) == [dataset.decode(list(row)) for row in ids]
+    assert repr(loader).startswith("<lmshard.torch.Loader")
+    assert f"{len(items):,} train samples of 8" in repr(items)

@@ -7,6 +7,7 @@ import click
 from click.core import ParameterSource
 
 from lmshard.display import tell_warning
+from lmshard.errors import keywords_spelled
 from lmshard.options.config import gather
 from lmshard.options.declare import HEADINGS, Option, OptionError, Options
 from lmshard.options.values import Switch, Texts
@@ -27,7 +28,8 @@ def command(options: type[_T], short_help: str) -> Callable[[Callable[[_T], None
                 gathered = gather(options, given, tell_warning, are_flags=True)
             except OptionError as error:
                 raise click.UsageError(str(error), context) from None
-            function(gathered)
+            with keywords_spelled({name: option.flag for name, option in declared.items()}):
+                function(gathered)
 
         return _Command(options.command_name(), declared, callback=run, help=function.__doc__, short_help=short_help)
 

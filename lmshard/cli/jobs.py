@@ -1,6 +1,8 @@
 """The commands that write or check a dataset, and their reports."""
 
+import shlex
 import sys
+from contextlib import suppress
 
 import click
 
@@ -17,7 +19,8 @@ from lmshard.cli.reports import (
     summary_rows,
 )
 from lmshard.display import ProgressDisplay, counted, duration, short, table
-from lmshard.errors import safe
+from lmshard.errors import LmshardError, safe
+from lmshard.format.layout import TOKENIZER
 from lmshard.jobs import perform
 from lmshard.jobs.perform import Result
 from lmshard.options.commands import (
@@ -29,6 +32,8 @@ from lmshard.options.commands import (
     TokenizeOptions,
     VerifyOptions,
 )
+
+_FIRST_TOKENS = 20
 
 
 @command(TokenizeOptions, "Turn a corpus into token shards.")
@@ -146,7 +151,30 @@ def _outcome(result: Result) -> list[str]:
         heading = f"{result['path']} is already complete: there is nothing new to append."
     else:
         heading = f"{result['path']} is already complete; nothing was done."
-    return table(heading, rows)
+    return table(heading, [*rows, *_first_document(result["path"]), ("next", _next_command(result))])
+
+
+def _first_document(path: str) -> list[tuple[str, str]]:
+    """By which a wrong field or encoding shows at once."""
+    from lmshard.read.dataset import Dataset
+    from lmshard.read.spelling import decode_few
+
+    with suppress(LmshardError, OSError):  # the work is done, even if a store fails now, or there is no tokenizer
+        dataset = Dataset(path)
+        dataset.require_tokenizer("decoding")
+        tokens = dataset.documents(dataset.splits[0])[0].tokens
+        text = decode_few(dataset.read_file(TOKENIZER), tokens[:_FIRST_TOKENS].tolist())
+        return [("begins", repr(text[:80]) + ("..." if len(tokens) > _FIRST_TOKENS or len(text) > 80 else ""))]
+    return []
+
+
+def _next_command(result: Result) -> str:
+    path = shlex.quote(result["path"])
+    if result["kind"] == "chat" and not result["packing"]:
+        return f"lmshard show {path}, then lmshard pack {path} -o packed --seq-len 2048"
+    split = "" if "train" in result["splits"] else ", split='val'"
+    length = "" if result["packing"] else ", seq_len=1024"
+    return f"lmshard show {path}, then in Python lmshard.Loader({result['path']!r}{length}{split})"
 
 
 def _prediction(result: Result) -> list[str]:

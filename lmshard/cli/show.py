@@ -10,12 +10,13 @@ import click
 
 from lmshard.cli.flags import command
 from lmshard.cli.reports import print_result
-from lmshard.display import tell_warning
+from lmshard.display import counted, tell_warning
 from lmshard.errors import safe
 from lmshard.jobs.perform import Result
 from lmshard.options.commands import ShowOptions
 
 _VALUE_CHARACTERS, _PIECE_VALUE_CHARACTERS, _PIECE_LINE_CHARACTERS = 200, 60, 240
+_TOKENS_ON_A_TERMINAL = 4096
 
 
 @command(ShowOptions, "Print a document, or what one GPU saw at one step.")
@@ -24,31 +25,48 @@ def show(options: ShowOptions) -> None:
 
     \b
     Examples:
+      lmshard show out
       lmshard show out --doc 7
       lmshard show out --step 1200 --rank 3 --world-size 8 --batch-size 4 --seq-len 1024 --seed 42
       lmshard show run.yaml --step 120000 --rank 3 --world-size 64
       lmshard show --state loader.json --steps 2 --rank 3 --world-size 8 --batch-size 4
     """
-    from lmshard.jobs.show import read_document, read_steps
+    from lmshard.jobs.show import read_document, read_first_documents, read_steps
 
     color = options.color
     if color is None:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    if options.doc is None:
-        result, report = read_steps(options, tell_warning), _steps
+    if options.doc is not None:
+        most = _TOKENS_ON_A_TERMINAL if sys.stdout.isatty() and not options.json else None
+        result, report = read_document(options, options.doc, tell_warning, most), _one_document
+    elif options.step is None and options.state is None:
+        result, report = read_first_documents(options, tell_warning), _first_documents
     else:
-        result, report = read_document(options, options.doc, tell_warning), _document
+        result, report = read_steps(options, tell_warning), _steps
     print_result(result, partial(report, color=color), options.json, color)
 
 
+def _first_documents(result: Result, color: bool) -> list[str]:
+    lines = [line for document in result["documents"] for line in (*_document(document, color), "")]
+    of_all = counted(result["count"], f"{result['split']} document")
+    return [*lines, f"{len(result['documents'])} of {of_all}. For one, pass --doc N; for a batch, --step N."]
+
+
+def _one_document(result: Result, color: bool) -> list[str]:
+    is_cut = len(result["tokens"]) < result["length"]
+    return _document(result, color) + (["For all of it, pipe this command to `less` or a file."] if is_cut else [])
+
+
 def _document(result: Result, color: bool) -> list[str]:
-    heading = f"{result['split']} document {result['document']}: {_origin(result)}, {len(result['tokens']):,} tokens"
+    heading = f"{result['split']} document {result['document']}: {_origin(result)}, {result['length']:,} tokens"
     if "runs" in result:
-        heading += f", {sum(result['loss_mask']):,} trained ({_legend(color)})"
+        heading += f", {result['trained']:,} trained ({_legend(color)})"
     if result.get("excluded"):
         heading += ", excluded"
     fields = [f"   {field}" for field in _fields(result, _VALUE_CHARACTERS)]
-    return [_heading(line, color) for line in (heading, *fields)] + [_text(result, color)]
+    rest = result["length"] - len(result["tokens"])
+    text = _text(result, color) + (_heading(f"… and {counted(rest, 'more token')}", color) if rest else "")
+    return [_heading(line, color) for line in (heading, *fields)] + [text]
 
 
 def _steps(result: Result, color: bool) -> list[str]:

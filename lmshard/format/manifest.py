@@ -345,6 +345,8 @@ def _require_sense(manifest: Manifest) -> None:
     for number, shard in enumerate(shards, shards[0]["number"]):
         has_tokens = 0 <= shard["padding"] < shard["tokens"] and shard["tokens"] % row == 0 and shard["documents"] > 0
         require(has_tokens and shard["number"] == number and shard["checksums"].keys() == folders, "shards")
+        require(0 <= shard["trained"] <= shard["tokens"], "trained")
+    require(sum(shard["tokens"] + shard["documents"] for shard in shards) < 1 << 56, "shards")  # bytes fit an int64
     for entry in manifest["inputs"]:
         require(entry.get("same_as", 0) in range(len(manifest["inputs"])), "same_as")
     for earlier in manifest.get("earlier", []):

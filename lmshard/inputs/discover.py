@@ -22,7 +22,7 @@ from urllib.parse import unquote, urlsplit
 
 from msgspec.structs import replace
 
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, did_you_mean_path
 from lmshard.format import layout
 from lmshard.inputs import hub, records, stream, urls
 from lmshard.inputs.batches import BrokenFile
@@ -480,7 +480,8 @@ def _local_input(path: str) -> Input:
         status = os.stat(path)
     except OSError as error:
         cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
-        raise LmshardError(f"{path} {cause}. Check the path; a hub dataset is named like owner/name.") from None
+        remedy = did_you_mean_path(path) or " Check the path; a hub dataset is named like owner/name."
+        raise LmshardError(f"{path} {cause}.{remedy}") from None
     name = _absolute(path)
     known_as = of_local(path, status)
     if not stat.S_ISREG(status.st_mode):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from lmshard.errors import LmshardError, brief
+from lmshard.errors import LmshardError, brief, did_you_mean_path
 from lmshard.fields import find_path
 from lmshard.inputs.batches import BatchFilter, Reading, RecordBatch, Unreachable
 from lmshard.inputs.filesystems import search
@@ -241,6 +241,11 @@ def _explain(name: str, error: Exception) -> str:
             "as allenai/dolma does in urls/v1_7.txt: save the URLs in a file, one a line, and pass @that-file.txt."
         )
     is_url = name.startswith("hf://")
+    if text.startswith("Couldn't find any data file at"):  # the rest blames the Internet, whatever the hub answered
+        return (
+            f"{name} is no local path, and was not found on the hub.{did_you_mean_path(name)} Check the name. For a "
+            "hub dataset, check --revision and the network too; a private one needs HF_TOKEN."
+        )
     if "GatedRepoError" in error_kinds(error) or text.startswith(f"Dataset '{name}' is a gated dataset"):
         remedy = ACCEPT_TERMS
     elif text.startswith(("BuilderConfig ", "Config name is missing")):
@@ -256,4 +261,4 @@ def _explain(name: str, error: Exception) -> str:
     message = " ".join(text.split())[:600].rstrip(".")
     if is_url:
         return f"The hub cannot serve {name}: {message}. {remedy}."
-    return f"{name} is no local path, and the hub cannot serve it: {message}. {remedy}."
+    return f"{name} is no local path, and the hub cannot serve it: {message}. {remedy}.{did_you_mean_path(name)}"

@@ -22,7 +22,7 @@ def seen(path: str, list_path: str, step: int | None, state: str | None, warn: C
     """Before `step`; else before the state's step; else in the whole run."""
     plan, today, saved_step, _ = open_run(path, state, warn)
     step = plan.checked_step(next(each for each in (step, saved_step, plan.steps) if each is not None))
-    items = list(items_of_file(list_path))
+    items = list(items_of_file(list_path, "the list"))
     listed = checked_list(items)
     matches = matching_inputs(listed, list(today.sources.values()), warn)
     if strangers := [source.name for source, inputs in matches.items() if source.content and not inputs]:

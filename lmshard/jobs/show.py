@@ -27,12 +27,24 @@ from lmshard.read.ranks import resolve_rank
 from lmshard.read.samples import Samples
 from lmshard.read.sequence import Position, SampleSequence, advance
 from lmshard.read.split import Split
-from lmshard.read.state import LoadedState, read_state, resume
+from lmshard.read.state import PLAN_STATE_VERSION, LoadedState, read_state, resume, state_version
 
+_FIRST_DOCUMENTS, _FIRST_TOKENS = 3, 200
 _OTHER_EXCLUSIONS = "The run had another exclusion list. To see what it saw, pass that list with --exclude."
 
 
-def read_document(options: ShowOptions, number: int, warn: Callable[[str], None]) -> dict[str, Any]:
+def read_first_documents(options: ShowOptions, warn: Callable[[str], None]) -> dict[str, Any]:
+    """The start of each."""
+    split = _split(options)
+    count = len(Dataset(options.datasets[0]).documents(split))
+    first = [read_document(options, number, warn, _FIRST_TOKENS) for number in range(min(count, _FIRST_DOCUMENTS))]
+    return {"split": split, "count": count, "documents": first}
+
+
+def read_document(
+    options: ShowOptions, number: int, warn: Callable[[str], None], most: int | None = None
+) -> dict[str, Any]:
+    """With its first `most` tokens."""
     dataset, split = Dataset(options.datasets[0]), _split(options)
     documents = dataset.documents(split)
     if not -len(documents) <= number < len(documents):
@@ -52,9 +64,11 @@ def read_document(options: ShowOptions, number: int, warn: Callable[[str], None]
         "content_id": str(content_ids(dataset)(int(entries["file"][0]))),
         "offset": document.offset,
         "fields": _fields_at(dataset, dataset.split(split), int(entries["start"][0])),
-        "tokens": document.tokens.tolist(),
-        "loss_mask": document.loss_mask.astype(int).tolist(),
-        **_decoded(dataset, document.tokens, document.loss_mask),
+        "length": len(document.tokens),
+        "trained": int(document.loss_mask.sum()),
+        "tokens": document.tokens[:most].tolist(),
+        "loss_mask": document.loss_mask[:most].astype(int).tolist(),
+        **_decoded(dataset, document.tokens[:most], document.loss_mask[:most]),
     }
 
 
@@ -63,7 +77,13 @@ def read_steps(options: ShowOptions, warn: Callable[[str], None]) -> dict[str, A
     if options.plan and options.split != "val":
         return {"rank": rank, "world_size": world_size} | _planned_steps(options.plan, options, warn)
     if options.state:
-        loaded = read_state(read_state_file(options.state))
+        stored = read_state_file(options.state)
+        if state_version(stored) == PLAN_STATE_VERSION:
+            raise LmshardError(
+                f"{options.state} is the state of a plan's run. Name that plan, and no dataset: "
+                f"lmshard show PLAN.yaml --state {options.state}"
+            )
+        loaded = read_state(stored)
         state = loaded.saved
         as_saved = replace(options, seq_len=state.seq_len, seed=state.seed, shuffle=state.shuffle)
         opened = _open_sequence(as_saved, _sources_of(loaded, options.state, options.datasets), state.split)

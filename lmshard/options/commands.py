@@ -636,7 +636,7 @@ class InspectOptions(Options):
 @options_class
 class ShowOptions(Options):
     datasets: tuple[str, ...] = option(Texts("DATASET"), (), _DATASET_OR_PLAN_HELP, positional=True)
-    doc: int | None = option(Whole(), None, "The document to print, from 0.")
+    doc: int | None = option(Whole(), None, "The document to print, from 0.", otherwise="the start of the first few")
     split: SplitName | None = option(
         OneOf(SplitName), None, "The split to look at.", otherwise="train, if there is one"
     )
@@ -672,8 +672,11 @@ class ShowOptions(Options):
         if self.plan and self.state and self.split == "val":
             raise OptionError("With a plan, --state is for training. Give --step for its validation.")
         wants_steps = self.step is not None or self.state is not None
-        if wants_steps == (self.doc is not None):
+        if wants_steps and self.doc is not None:
             raise OptionError("Give either --doc, or --step or --state.")
+        describes_steps = self.seq_len or max(self.steps, self.batch_size, self.world_size, self.rank + 1) > 1
+        if not wants_steps and self.doc is None and (self.plan or describes_steps):
+            raise OptionError("Say which step to print, as in --step 0.")
         if len(self.datasets) != 1 and not self.state:
             raise OptionError("Name one dataset or plan. For a mixture, pass a saved loader state with --state.")
 

@@ -23,7 +23,7 @@ Amount = int | float | str  # 100_000_000, 1e8 or "100M"
 Inputs = PathLike | Iterable[PathLike]
 Exclude = PathLike | Iterable[Mapping[str, Any]]  # a file, or its items
 
-_COUNT = re.compile(r"(?P<number>\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?P<scale>[kmbgt]?)")
+_COUNT = re.compile(r"(?P<number>\d+\.?\d*(?:e\+?\d{1,3})?|\.\d+)\s*(?P<scale>[kmbgt]?)")
 _SHARE = re.compile(r"(?P<number>\d+\.?\d*(?:e[-+]\d+)?|\.\d+)\s*(?P<percent>%?)")
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "0": "\0", "\\": "\\"}
@@ -201,6 +201,8 @@ class Count(Value):
             number = Decimal(match["number"]) * _SCALES[match["scale"]]
             if number == int(number) and self._least <= number < 1 << 62:
                 return int(number)
+            if number >= 1 << 62:
+                raise ValueError(f"{given!r} is too large to count. Give under 4e18.")
         raise ValueError(f"{given!r} is no count of {self._least} or more. Write it like 5000, 20k, 100M, 1.5B or 2T.")
 
 

@@ -2,16 +2,18 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from lmshard.errors import LmshardError
+from lmshard.display import counted
+from lmshard.errors import LmshardError, did_you_mean_path
 from lmshard.format import layout
 from lmshard.format.arrays import RESTORE
-from lmshard.format.layout import Array
+from lmshard.format.layout import IGNORE, Array
 from lmshard.format.manifest import NO_TOKENIZER, InputEntry, Manifest, Packing, read_stored_manifest
 from lmshard.read.foreign import LlmcShards, MegatronShards
 from lmshard.read.shards import BareShards, ListedShards, ShardSet, was_appended_to
@@ -24,6 +26,8 @@ from lmshard.storage.location import waiting_out_outages
 if TYPE_CHECKING:
     from lmshard.read.fields import Fields
 
+_TOKENS_SHOWN = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Document:
@@ -32,12 +36,28 @@ class Document:
     source: str
     row: int  # from 1; the line number in JSON Lines
     offset: int = 0  # where this piece of a packed dataset begins in its document
-    _read_fields: Callable[[], dict[str, Any]] = field(default=dict, repr=False)
+    _read_fields: Callable[[], dict[str, Any]] = dict
+    _decode: Callable[[Array], str] = str
 
     @cached_property
     def fields(self) -> dict[str, Any]:
         """What `tokenize --keep` and `annotate` have stored for it."""
         return self._read_fields()
+
+    @property
+    def text(self) -> str:
+        """Its tokens decoded, special ones included."""
+        return self._decode(self.tokens)
+
+    def __repr__(self) -> str:
+        first = self.tokens[:_TOKENS_SHOWN]
+        start = repr(first.tolist())
+        with suppress(LmshardError, ImportError):  # there may be no tokenizer
+            start = repr(self._decode(first))
+        more = "..." if len(first) < len(self.tokens) else ""
+        return (
+            f"<lmshard.Document {self.source!r}, row {self.row}, {counted(len(self.tokens), 'token')}: {start}{more}>"
+        )
 
 
 class Documents(Sequence[Document]):
@@ -46,6 +66,9 @@ class Documents(Sequence[Document]):
 
     def __len__(self) -> int:
         return len(self._split.index)
+
+    def __repr__(self) -> str:
+        return f"<{counted(len(self), f'{self._split.name} document')} of {str(self._dataset.location)!r}>"
 
     @overload
     def __getitem__(self, key: int) -> Document: ...
@@ -72,7 +95,8 @@ class Documents(Sequence[Document]):
         split.require_ids(tokens[None], [split.tokens.edges[shard] + entry["start"]])
         mask = np.ones(len(tokens), bool) if split.mask is None else split.mask.part(*span)
         fields = partial(_fields_of, self._dataset, split.name, number)
-        return Document(tokens, mask, self._sources[entry["file"]], entry["row"], entry.get("offset", 0), fields)
+        source = self._sources[entry["file"]]
+        return Document(tokens, mask, source, entry["row"], entry.get("offset", 0), fields, self._dataset.decode)
 
 
 def _fields_of(dataset: "Dataset", split: str, number: int) -> dict[str, Any]:
@@ -142,6 +166,11 @@ class Dataset:
         return 0
 
     @property
+    def vocab_size(self) -> int:
+        """One more than the tokenizer's highest id: the rows that an embedding needs."""
+        return self.require_tokenizer("vocab_size")["tokenizer"]["vocab_size"]
+
+    @property
     def has_documents(self) -> bool:
         """Whether their boundaries are stored."""
         return self._shard_set.index_dtype is not None
@@ -186,9 +215,18 @@ class Dataset:
 
         return Fields(self)
 
-    def decode(self, ids: Sequence[int] | Array) -> str:
-        """The text of token ids, special tokens included."""
-        return str(self._decoder.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
+    @overload
+    def decode(self, ids: Sequence[int]) -> str: ...
+    @overload
+    def decode(self, ids: Any) -> Any: ...
+    def decode(self, ids: Any) -> str | list[Any]:
+        """The text of token ids, special tokens included, or a list of texts for a batch. It passes over -100."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)  # a tensor too, on any device
+        first = next(iter(ids), 0)
+        if isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0:
+            return list(map(self.decode, ids))
+        row = np.asarray(ids)
+        return str(self._decoder.decode(row[row != IGNORE].tolist(), skip_special_tokens=False))
 
     def read_file(self, name: str) -> bytes:
         """One of the files that the manifest lists beside the shards, checked against its checksum."""
@@ -248,7 +286,13 @@ class Dataset:
         return _reopen, (self.location.pinned, self.fingerprint)
 
     def __repr__(self) -> str:
-        return f"lmshard.open({str(self.location)!r})"
+        parts = [self.manifest["kind"] if self.manifest else self.what]
+        parts += [f"packed in rows of {self.seq_len}"] if self.seq_len else []
+        noun = "piece" if self.packing else "document"
+        for name in self.splits:
+            documents = f" in {counted(len(self.split(name).index), noun)}" if self.has_documents else ""
+            parts.append(counted(len(self.tokens(name)), f"{name} token") + documents)
+        return f"<lmshard.Dataset {str(self.location)!r}: {', '.join(parts)}>"
 
 
 def open_dataset(path: PathLike) -> Dataset:
@@ -274,6 +318,7 @@ def open_shards(root: Location) -> ShardSet:
         raise LmshardError(f"{root} is no dataset. If it is a plan, give the loader lmshard.Plan({str(root)!r}).")
     raise LmshardError(
         f"{root} is not a folder. Name the folder that `lmshard tokenize -o` wrote, or a Megatron .idx file."
+        + did_you_mean_path(str(root))
     )
 
 

@@ -176,13 +176,13 @@ def _checked_row(item: Mapping[str, Any]) -> int:
     return row
 
 
-def items_of_file(path: PathLike) -> Iterator[tuple[str, int, Any]]:
+def items_of_file(path: PathLike, what: str = "the exclusion list") -> Iterator[tuple[str, int, Any]]:
     """Each item, after the words and the number that say where it is."""
     try:
         text = locate(path).read().decode("utf-8-sig")
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or "it is not UTF-8"
-        raise LmshardError(f"Cannot read the exclusion list {path} ({cause}). Name a JSON Lines file.") from None
+        raise LmshardError(f"Cannot read {what} {path} ({cause}). Name a JSON Lines file.") from None
     if text.lstrip()[:1] == "[":
         yield from zip(itertools.repeat(f"{path}, item"), itertools.count(), _parsed(text, str(path)))
         return
@@ -240,8 +240,8 @@ def matching_inputs(
     for source, found in matches.items():
         if not source.content and len(found) > 1 and _may_differ(list(map(inputs.entry, found))):
             warn(
-                f"The exclusion list names {source.name}, and {len(found)} inputs that may differ have that name. Its "
-                "rows are excluded from each."
+                f"The list names {source.name}, and {len(found)} inputs that may differ have that name. It stands for "
+                "its rows in each."
             )
     return {
         source: [each._replace(file=inputs.entry(each).get("same_as", each.file)) for each in found]
@@ -321,7 +321,7 @@ def _check_for_changes(matches: Mapping[_Listed, list[_Input]], inputs: _Inputs,
             if found and each in served:
                 continue
             cause = (
-                f"The exclusion list's rows of {source.name} were counted in other data than "
+                f"The list's rows of {source.name} were counted in other data than "
                 f"{inputs.datasets[each.dataset].location} read from {inputs.entry(each)['name']}"
             )
             remedy = "Make the list again from that dataset, with `lmshard find` or `lmshard show`."
@@ -331,7 +331,7 @@ def _check_for_changes(matches: Mapping[_Listed, list[_Input]], inputs: _Inputs,
                     f"has another time and no digest that can be compared. {remedy} If its rows are sure to be the "
                     'same, take "content_id" off its lines.'
                 )
-            warnings.append(f"{cause}, so they are not excluded there. {remedy}")
+            warnings.append(f"{cause}, so they name nothing there. {remedy}")
     if warnings:
         warn(warnings[0])
 
@@ -349,11 +349,11 @@ def _may_differ(entries: list[InputEntry]) -> bool:
 def _no_such_source(source: _Listed, known: list[str], datasets: Sequence[Dataset]) -> str:
     if not known:
         return (
-            f"{datasets[0].location} is {datasets[0].what}, and exclude needs stored document boundaries. Build "
+            f"{datasets[0].location} is {datasets[0].what}, and a list of documents needs their boundaries. Build "
             "the dataset with `lmshard tokenize`."
         )
     name, locations = source.name, ", ".join(str(dataset.location) for dataset in datasets)
-    cause = f"The exclusion list names {name!r}, which is no source of {locations}."
+    cause = f"The list names {name!r}, which is no source of {locations}."
     if source.content:
         return (
             f"{cause} No input there has the records of any file that it names, as far as digests show: they depend "

@@ -7,10 +7,11 @@ Under a plan, `planned_steps_from` deals them, and the position's step decides t
 
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
@@ -76,6 +77,16 @@ class Effect(NamedTuple):
 
     position: Position
     left_out: LeftOut
+
+
+class _NoDataset(LmshardError, TypeError):
+    """A TypeError too, which is how trainers learn that something has no length."""
+
+    def __init__(self, _: str = "") -> None:
+        super().__init__(
+            "A loader gives whole batches, and takes neither an index nor a DataLoader. Loop over it: `for batch in "
+            "loader`. lmshard.torch.Loader reads ahead by itself. For a DataLoader, use lmshard.torch.Dataset."
+        )
 
 
 class BaseLoader(Generic[B]):
@@ -375,6 +386,8 @@ class BaseLoader(Generic[B]):
 
     def __len__(self) -> int:
         """The steps of a whole run, on every rank."""
+        if sys._getframe(1).f_globals.get("__name__") == "torch.utils.data.sampler":  # no length would help that
+            raise _NoDataset
         if self._planned:
             return self._planned.plan.steps
         end = self._sequence.run_length(self._position)
@@ -383,8 +396,17 @@ class BaseLoader(Generic[B]):
         steps, rest = divmod(end, self.batch_size * self.world_size)
         return steps + 1 if rest >= self._fewest_rows else steps
 
+    def __getitem__(self, index: int) -> NoReturn:
+        raise _NoDataset
+
     def __bool__(self) -> bool:
         return True
+
+    def __repr__(self) -> str:
+        at = f"sample {self.position:,}" if self.step is None else f"step {self.step:,} of {len(self):,}"
+        name = f"{type(self).__module__.removesuffix('.read.loader')}.{type(self).__name__}"
+        shape = f"batches of {self.batch_size} x {self.seq_len} for rank {self.rank} of {self.world_size}"
+        return f"<{name}: {self._options.split} of {list(self._sequence.names)}, {shape}, at {at}>"
 
     def seek(self, sample: int | None = None, *, step: int | None = None) -> None:
         """Go to a sample of the global sequence, at or after the last change of weights or data; or to a step."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Union
 
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, keyword
 from lmshard.options.values import Count, Length
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclude import ExclusionList
@@ -51,10 +51,14 @@ class SampleOptions:
             if getattr(self, name) is not None:
                 self._keep(name, whole_number(name, getattr(self, name), least))
         if self.max_samples_per_source is not None and self.split != "val":
-            raise LmshardError("max_samples_per_source is for split='val'. In training, the weights share out samples.")
+            raise LmshardError(
+                f"{keyword('max_samples_per_source')} is for {keyword('split', 'val')}. In training, the weights share "
+                "out samples."
+            )
         if self.split == "val" and self.epochs not in (None, 1):
             raise LmshardError(
-                f"split='val' is one pass, and so takes no epochs={self.epochs}. Leave it out: each loop starts again."
+                f"{keyword('split', 'val')} is one pass, and so takes no {keyword('epochs', self.epochs)}. Leave it "
+                "out: each loop starts again."
             )
         if self.fields is not None:
             self._keep("fields", (self.fields,) if isinstance(self.fields, str) else tuple(self.fields))
@@ -65,7 +69,9 @@ class SampleOptions:
         if isinstance(weights.get("stages"), list):  # type: ignore[call-overload]
             raise LmshardError("This dict is a plan, and not the weights of a mixture. Pass lmshard.Plan(...) of it.")
         if len(weights) > 1 and self.epochs is not None:
-            raise LmshardError("A mixture has no epochs: each source runs through its own. Use max_samples to end it.")
+            raise LmshardError(
+                f"A mixture has no epochs: each source runs through its own. Use {keyword('max_samples')} to end it."
+            )
         self._keep("data", dict(weights.items()))  # the caller may go on to change theirs
 
     def _keep(self, name: str, value: object) -> None:
@@ -93,7 +99,7 @@ def whole_number(name: str, value: int, least: int | None = 1, most: int | None 
     except TypeError:
         raise LmshardError(f"{name} must be a whole number, not {value!r}.") from None
     if least is not None and number < least:
-        raise LmshardError(f"{name} must be {least} or more, not {number}.")
+        raise LmshardError(f"{keyword(name)} must be {least} or more, not {number}.")
     if most is not None and number > most:
-        raise LmshardError(f"{name} must be {most} or less, not {number}.")
+        raise LmshardError(f"{keyword(name)} must be {most} or less, not {number}.")
     return number

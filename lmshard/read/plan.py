@@ -7,7 +7,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, keywords_spelled
 from lmshard.read.dataset import Dataset
 from lmshard.read.options import SampleOptions, token_count, whole_number
 from lmshard.read.plan_file import read_declaration, stages_of
@@ -72,9 +72,10 @@ class Plan:
     def _source(self, name: str, dataset: Dataset) -> Source:
         window = dataset.seq_len or self.max_seq_len
         try:
-            samples = open_samples(dataset, SampleOptions(dataset), window, None)
+            with keywords_spelled({"seq_len": "max_seq_len"}):
+                samples = open_samples(dataset, SampleOptions(dataset), window, None)
         except LmshardError as error:
-            raise LmshardError(f"Source {name}: {str(error).replace('shorter seq', 'shorter max_seq')}") from None
+            raise LmshardError(f"Source {name}: {error}") from None
         if isinstance(samples, Questions):
             raise LmshardError(f"Source {name} holds questions, and a plan serves windows or packed rows. Pack it.")
         return Source(name, dataset.fingerprints[0], samples.count, window, samples.trained_share)
@@ -135,7 +136,9 @@ class Plan:
                 )
 
     def __repr__(self) -> str:
-        return f"<lmshard.Plan: {self.steps:,} steps in {', '.join(stage.name for stage in self.stages)}>"
+        stages = [stage.name for stage in self.stages]
+        size = f"{self.steps:,} steps, {self.tokens:,} tokens"
+        return f"<lmshard.Plan: {size}, sources {list(self.sources)}, stages {stages}>"
 
 
 def _open(name: str, path: str) -> Dataset:

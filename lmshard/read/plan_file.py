@@ -81,7 +81,7 @@ def _stage(number: int, given: Any, sources: Sequence[str]) -> dict[str, Any]:
         "steps": Count().check,
         "tokens": Count().check,
         "seq_len": Length().check,
-        "global_batch_size": Whole(1).check,
+        "global_batch_size": _rows,
         "weights": lambda weights: _weights(weights, sources),
         "weights_by": OneOf(Literal["tokens", "trained_tokens"]).check,
     }
@@ -122,6 +122,15 @@ def _listed(given: Any) -> Sequence[Any]:
     if not isinstance(given, list | tuple) or not given:
         raise ValueError("it takes a list. Write it like [{steps: 1000, seq_len: 2048, global_batch_size: 256}].")
     return given
+
+
+def _rows(given: Any) -> int:
+    try:
+        return Whole(1).check(given)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} It counts rows, not tokens, and is written in full: 4M tokens a step are 1024 rows of 4096."
+        ) from None
 
 
 def _number(given: Any) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, keyword
 from lmshard.read.dataset import Dataset
 from lmshard.read.options import SampleOptions
 from lmshard.read.plan import Plan
@@ -98,8 +98,8 @@ def _validation(plan: Plan, options: SampleOptions) -> SampleSequence:
     scored = {name: dataset for name, dataset in plan.sources.items() if name not in left_out}
     if not scored:
         raise LmshardError(
-            f"No source of the plan has validation in rows of {length}: {causes}. Pass a packed source's seq_len, or "
-            "tokenize with --val-tokens."
+            f"No source of the plan has validation in rows of {length}: {causes}. Pass a packed source's "
+            f"{keyword('seq_len')}, or tokenize with --val-tokens."
         )
     data = dict.fromkeys(scored.values(), 1.0)
     sequence = SampleSequence(replace(options, data=data, seq_len=length), names=list(scored))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from lmshard.errors import LmshardError, warn
+from lmshard.errors import LmshardError, keyword, warn
 from lmshard.format.manifest import fingerprint
 from lmshard.read.options import whole_number
 from lmshard.read.sequence import SampleSequence
@@ -36,7 +36,10 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         )
     rank = whole_number("rank", rank, 0)
     if rank >= world_size:
-        raise LmshardError(f"rank {rank} does not fit world_size {world_size}. Pass both, or set RANK and WORLD_SIZE.")
+        raise LmshardError(
+            f"{keyword('rank')} {rank} does not fit {keyword('world_size')} {world_size}. Pass both, or set RANK and "
+            "WORLD_SIZE."
+        )
     return rank, world_size
 
 

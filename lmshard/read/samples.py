@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, keyword
 from lmshard.format.layout import IGNORE, Array
 from lmshard.format.manifest import Choice
 from lmshard.read.dataset import Dataset
@@ -125,7 +125,7 @@ class Windows(Samples):
         if tokens < least:
             raise LmshardError(
                 f"The {self.split.name} split of {self.dataset.location} has {tokens} tokens, and one window needs "
-                f"{least}. Use a shorter seq_len, or more data."
+                f"{least}. Use a shorter {keyword('seq_len')}, or more data."
             )
         whole, rest = divmod(tokens - 1, self.seq_len)
         return whole + 1 if is_validation and rest else whole  # validation has a last, partial window
@@ -204,7 +204,7 @@ class Questions(Samples):
         self._bos_id = dataset.require_manifest("multiple choice")["tokenizer"]["bos_id"]
         least = choice["cue_tokens"] if self._bos_id is None else choice["cue_tokens"] + 1
         if seq_len < least:
-            raise LmshardError(f"seq_len {seq_len} cannot hold 'Answer:'. Use {least} or more.")
+            raise LmshardError(f"{keyword('seq_len')} {seq_len} cannot hold 'Answer:'. Use {least} or more.")
         self.count = len(split.index)
 
     @property
@@ -273,20 +273,22 @@ def open_samples(dataset: Dataset, options: SampleOptions, seq_len: int, exclude
 def _of_their_kind(dataset: Dataset, options: SampleOptions, seq_len: int) -> Samples:
     split = dataset.open_split(options.split, scattered=options.order is True)
     if not split.shards:
-        remedy = "Tokenize with --val-tokens or --val-input" if split.name == "val" else "Pass split='val'"
+        remedy = (
+            "Tokenize with --val-tokens or --val-input" if split.name == "val" else f"Pass {keyword('split', 'val')}"
+        )
         if split.name == "val" and dataset.is_foreign:
             remedy = "To score files of its kind, give them a loader of their own, with shuffle=False and epochs=1"
         raise LmshardError(f"{dataset.location} has no {split.name} split. {remedy}.")
     if dataset.seq_len not in (None, seq_len):
         raise LmshardError(
             f"{dataset.location} is packed in rows of {dataset.seq_len}, which are never cut to {seq_len}. "
-            "Leave seq_len out, or pack again."
+            f"Leave {keyword('seq_len')} out, or pack again."
         )
     if dataset.packing and dataset.packing["strategy"] != "concat":
         return PackedRows(dataset, split, seq_len, isolate=options.isolate_documents is not False)
     isolate = bool(options.isolate_documents)
     if isolate:
-        split.require_index("isolate_documents")
+        split.require_index(keyword("isolate_documents"))
     if dataset.manifest and dataset.manifest["choice"]:
         return Questions(dataset, split, seq_len, isolate, dataset.manifest["choice"])
     return Windows(dataset, split, seq_len, isolate)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, keyword
 from lmshard.format.layout import TOKENIZER, Array
 from lmshard.format.manifest import DIFFERENT_RULES, matching_rules
 from lmshard.format.recipe import tokenize_recipe
@@ -237,8 +237,8 @@ class SampleSequence:
             return
         shares = ", ".join(f"{count:,} of {name}" for count, name in zip(self.validation_counts(most), self.names))
         self.warnings.append(
-            f"A mixture's validation runs its sources in turn, so max_samples={most} scores {shares}. To cap each "
-            "source, pass max_samples_per_source in its place."
+            f"A mixture's validation runs its sources in turn, so {keyword('max_samples', most)} scores {shares}. To "
+            f"cap each source, pass {keyword('max_samples_per_source')} in its place."
         )
 
     def validation_counts(self, samples: int) -> list[int]:
@@ -307,10 +307,11 @@ class SampleSequence:
         length = self.seq_len if wanted is None else whole_number("seq_len", wanted)
         if length > self.seq_len:
             raise LmshardError(
-                f"seq_len {length} is more than the loader's {self.seq_len}. Build it with the longest you will use."
+                f"{keyword('seq_len')} {length} is more than the loader's {self.seq_len}. Build it with the longest "
+                "you will use."
             )
         if length < self.seq_len and not all(source.can_cut for source in self.sources):
-            raise LmshardError(f"Packed rows and questions are never cut. Keep seq_len at {self.seq_len}.")
+            raise LmshardError(f"Packed rows and questions are never cut. Keep {keyword('seq_len')} at {self.seq_len}.")
         return length
 
     def end(self, position: Position) -> int | None:
@@ -359,7 +360,9 @@ def _own_length(datasets: list[Dataset]) -> int:
     for dataset in datasets:
         if dataset.seq_len:
             return dataset.seq_len
-    raise LmshardError(f"{datasets[0].location} is not packed, so it has no length of its own. Pass seq_len.")
+    raise LmshardError(
+        f"{datasets[0].location} is not packed, so it has no length of its own. Pass {keyword('seq_len')}."
+    )
 
 
 def require_one_tokenizer(datasets: list[Dataset]) -> None:

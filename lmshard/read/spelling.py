@@ -21,6 +21,22 @@ def compiled(tokenizer: Any) -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
+def decode_few(tokenizer_json: bytes, ids: list[int]) -> str:
+    """With only these ids' tokens, since loading a large tokenizer whole takes half a second."""
+    import msgspec
+    from tokenizers import Tokenizer
+
+    source = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
+    vocab = msgspec.json.decode(msgspec.json.decode(source["model"], type=dict[str, msgspec.Raw])["vocab"])
+    pairs = vocab.items() if isinstance(vocab, dict) else ((token, at) for at, (token, _) in enumerate(vocab))
+    wanted = set(ids)
+    tokens = {at: token for token, at in pairs if at in wanted}
+    tokens |= {token["id"]: token["content"] for token in msgspec.json.decode(source["added_tokens"])}
+    model = {"type": "WordLevel", "vocab": {token: at for at, token in tokens.items()}, "unk_token": ""}
+    small = Tokenizer.from_str(msgspec.json.encode({"model": model, "decoder": source["decoder"]}).decode())
+    return str(compiled(small).decode(ids))
+
+
 def token_lengths(tokenizer: Any, vocab_size: int) -> Array:
     """In bytes, and 0 for special tokens."""
     spellings = spellings_of(tokenizer, vocab_size) if decoder_steps(tokenizer) else []

@@ -69,6 +69,9 @@ class Stream:
     def __len__(self) -> int:
         return self.edges[-1]
 
+    def __repr__(self) -> str:
+        return f"<lmshard stream of {len(self):,} x {self.dtype}; slice it for an array>"
+
     def __getitem__(self, key: slice) -> Array:
         start, stop, step = key.indices(len(self))
         if step != 1:

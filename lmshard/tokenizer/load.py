@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from lmshard.errors import LmshardError, brief
+from lmshard.errors import LmshardError, brief, did_you_mean_path
 from lmshard.interpreter import python_command
 from lmshard.tokenizer import cache
 from lmshard.tokenizer.bpe import Inexact
@@ -27,7 +27,7 @@ def resolve_tokenizer(name: str, trust_remote_code: bool = False) -> Description
         raise LmshardError(f"The tokenizer {name} is a URL. Download it, and give {_WHAT_TO_GIVE}.")
     path = Path(os.path.expanduser(name))
     if not path.exists() and (name.endswith(_FILE_SUFFIXES) or name.startswith((".", "/", "~"))):
-        raise LmshardError(f"The tokenizer {name} does not exist. Give {_WHAT_TO_GIVE}.")
+        raise LmshardError(f"The tokenizer {name} does not exist.{did_you_mean_path(name)} Give {_WHAT_TO_GIVE}.")
     cache.await_hub_check(name)
     if found := cache.read(name, trust_remote_code):
         return found
@@ -69,5 +69,7 @@ def _from_auto(name: str, trust_remote_code: bool, *hidden_modules: str) -> Desc
         remedy = f"Give {_WHAT_TO_GIVE}; a gated model needs HF_TOKEN"
         if "custom code" in cause:
             remedy = "Pass --trust-remote-code if you trust it"
-        raise LmshardError(f"Cannot load the tokenizer {name}: {cause}. {remedy}.")
+        if cause.startswith("We couldn't connect"):  # which it says of a mistyped folder too
+            cause = "it is no local path, and the hub does not have it, or cannot be reached"
+        raise LmshardError(f"Cannot load the tokenizer {name}: {cause}.{did_you_mean_path(name)} {remedy}.")
     return msgspec.msgpack.decode(done.stdout, type=Description)

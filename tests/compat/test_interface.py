@@ -481,7 +481,7 @@ def test_an_expected_failure_exits_with_1(folder, line):
         "pack text --seq-len 16",
         "export text -o out",
         "export text --format llmc",
-        "show text",
+        "show text --doc 0 --step 0",
         "show text --doc 0 --step 0",
         "show text chat --doc 0",
         "show text --step 0 --seq-len 8 --rank -1",

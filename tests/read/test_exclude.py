@@ -234,7 +234,7 @@ def test_another_separator_makes_other_rows(tokenize, tmp_path, inline):
 def test_a_mixture_of_two_versions_of_a_file(corpus_of, tmp_path):
     old, new = corpus_of({"a.jsonl": records("a")}), corpus_of({"a.jsonl": records("a")[::-1]})
     lists = [spam_list(data, tmp_path / f"found-{n}") for n, data in enumerate((old, new))]
-    with pytest.warns(LmshardWarning, match="not excluded there"):
+    with pytest.warns(LmshardWarning, match="name nothing there"):
         assert "spam" in served({old: 1, new: 1}, lists[0])
     both = write(tmp_path / "both", b"".join(map(Path.read_bytes, lists)))
     text = served({old: 1, new: 1}, both)

@@ -69,7 +69,8 @@ def test_it_is_the_dataset_that_was_uploaded(hub, dataset, monkeypatch):
     data = lmshard.open(URL)
     assert hub.fetched() == set(uploaded(dataset.path))
     assert (ids(data), data.decode([5, 6])) == (ids(dataset), dataset.decode([5, 6]))
-    assert (data.path, repr(data)) == (URL, f"lmshard.open({URL!r})")
+    assert data.path == URL
+    assert repr(URL) in repr(data)
     assert batches(lmshard.torch.Loader(URL, 16, 2)) == batches(lmshard.Loader(dataset, 16, 2))
     (repository,) = scan_cache_dir(hub.cache).repos
     assert repository.refs["main"].commit_hash == hub.first

@@ -164,9 +164,11 @@ class _CorpusEncoder:
                 raise BadInput(
                     "--val-input has all the input's records, which leaves nothing to train on. Name others."
                 )
+            if is_full and not train:
+                raise BadInput(f"The first document is longer than --max-tokens {plan.recipe.max_tokens}. Raise that.")
             counts = Counter(accounting["skipped"]) - skipped_in_training
             skipped = ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or "none"
-            suspects = "the files, --text-field, --skip-docs and --max-tokens"
+            suspects = "the files, --text-field and --skip-docs"
             if FILTERED in counts:
                 suspects = f'--where "{plan.recipe.where:.200}"; then {suspects}'
             raise BadInput(
