@@ -12,14 +12,17 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, Literal, ParamSpec, Protocol, TypeVar, cast, overload
+from pathlib import Path
+from typing import IO, Any, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
 from lmshard.display import Observer, ProgressDisplay, counted
 from lmshard.errors import LmshardError, PipeInterrupted, clean, did_you_mean, explain, warn
+from lmshard.inputs import memory
 from lmshard.interpreter import python_command
 from lmshard.jobs.perform import Result, perform
 from lmshard.options.commands import (
@@ -35,7 +38,7 @@ from lmshard.options.commands import (
 )
 from lmshard.options.config import gather
 from lmshard.options.declare import Option, Options
-from lmshard.options.values import Inputs
+from lmshard.options.values import Inputs, Switch
 from lmshard.read.dataset import Dataset, require_still_in_place
 from lmshard.read.exclude import read_exclusions
 from lmshard.runner.process import (
@@ -53,11 +56,14 @@ from lmshard.storage.connection import report_outages_to
 _P = ParamSpec("_P")
 _R = TypeVar("_R", covariant=True)
 _T = TypeVar("_T", bound=Options)
+_J = TypeVar("_J", bound=ReportOptions)
 _Datasets = PathLike | Dataset | Iterable[PathLike | Dataset]
 _Child = subprocess.Popen[bytes]
 
 _PROBLEMS_SHOWN = 20
 _DESCRIPTOR_PATH = re.compile(r"@?/(?:dev|proc/self)/fd/(\d+)")
+_FLAG = re.compile(r"(?<![\w/=-])--[a-z][a-z-]*")
+_INPUT_KEYWORDS = ("inputs", "val_input", "overlap")
 _POLL_SECONDS = 0.25
 
 
@@ -95,10 +101,13 @@ def _keywords(command: type[Options]) -> dict[str, Option]:
 def tokenize(inputs: Inputs | None = None, out: PathLike | None = None, **keywords: Any) -> Dataset:
     """Turn a corpus into token shards, and return the dataset as `lmshard.open` does. The same call resumes.
 
+    `inputs` is a name or a list of names, or the data: a `datasets` dataset, a table, or an iterable of texts or
+    records. Strings in a list are names, so give a list of texts as `iter(texts)`. A run on data that has no length,
+    such as a generator's, cannot resume.
+
     With `dry_run` the result is the prediction, as a dict. With `detach` it is a list of the Slurm jobs' ids.
     """
-    options = _options(TokenizeOptions, inputs=inputs, out=out, **keywords)
-    result = _perform_in_child(options)
+    options, result = _perform_on_inputs(TokenizeOptions, inputs=inputs, out=out, **keywords)
     return cast(Dataset, result if options.dry_run else _dataset_or_jobs(result))
 
 
@@ -123,7 +132,7 @@ def annotate(dataset: PathLike | Dataset, inputs: Inputs, **keywords: Any) -> Re
 
     It returns what `lmshard annotate --json` prints. `as_` stands for --as.
     """
-    return _perform_in_child(_options(AnnotateOptions, dataset=dataset, inputs=inputs, **keywords))
+    return _perform_on_inputs(AnnotateOptions, dataset=dataset, inputs=inputs, **keywords)[1]
 
 
 @_takes(PackOptions)
@@ -170,7 +179,7 @@ def find(dataset: _Datasets, out: PathLike | None = None, **keywords: Any) -> Re
     """
     if isinstance(dataset, Iterable) and not isinstance(dataset, str | bytes | Mapping | set | frozenset):
         dataset = list(map(_path_of, dataset))
-    return _perform_in_child(_options(FindOptions, dataset=dataset, out=out, **keywords))
+    return _perform_on_inputs(FindOptions, dataset=dataset, out=out, **keywords)[1]
 
 
 def _options(command: type[_T], /, **given: Any) -> _T:
@@ -180,7 +189,66 @@ def _options(command: type[_T], /, **given: Any) -> _T:
         if name not in known:
             hint = did_you_mean(name, known, likeness=0.7)
             raise TypeError(f"{command.command_name()}() got an unexpected keyword argument {name!r}. {hint}".strip())
-    return gather(command, _plain(given), warn)
+    with _errors_with_keywords(command):
+        return gather(command, _plain(given), lambda message: warn(_with_keywords(message, command)))
+
+
+def _with_keywords(message: str, command: type[Options]) -> str:
+    """A job's message names flags, as callers were promised that it would. This adds the keyword for each."""
+    keywords = {}
+    for name, option in _keywords(command).items():
+        keywords[option.flag] = f"{name}=True" if isinstance(option.value, Switch) else f"{name}=..."
+        if isinstance(option.value, Switch):
+            keywords[f"--no-{option.flag[2:]}"] = f"{name}=False"
+    named = dict.fromkeys(keywords[flag] for flag in _FLAG.findall(message) if flag in keywords)
+    return f"{message} (In Python: {', '.join(named)})" if named else message
+
+
+@contextmanager
+def _errors_with_keywords(command: type[Options]) -> Iterator[None]:
+    try:
+        yield
+    except LmshardError as error:
+        error.args = (_with_keywords(str(error), command),)
+        raise
+
+
+def _perform_on_inputs(command: type[_J], /, **given: Any) -> tuple[_J, Result]:
+    """For a command that reads inputs, any of which may be data in this process."""
+    may_be_deleted = bool(given.get("append") or given.get("config"))
+    given |= {name: memory.names_or_data(given[name], may_be_deleted) for name in _INPUT_KEYWORDS if name in given}
+    data = {name: value for name, value in given.items() if isinstance(value, memory.Data)}
+    options = _options(command, **given | {name: each.name for name, each in data.items()})
+    if data and getattr(options, "executor", "local") != "local":
+        raise LmshardError("A cluster cannot see what is in this process. Save the data where it can, and name that.")
+    chunks: Iterable[bytes] = ()
+    if command is TokenizeOptions and "inputs" in data and not data["inputs"].has_length:
+        chunks = data.pop("inputs").chunks()
+    with ExitStack() as stack:
+        files = {name: stack.enter_context(tempfile.TemporaryFile(dir=_disk_of(options))) for name in data}
+        copies: Any = {name: _copy(data[name], file, options.quiet) for name, file in files.items()}
+        descriptors = [file.fileno() for file in files.values()]
+        return options, _perform_in_child(dataclasses.replace(options, **copies), chunks, descriptors)
+
+
+def _disk_of(options: ReportOptions) -> Path | None:
+    """A folder at or above what the job writes, since the temporary one may be small, or in memory."""
+    written = getattr(options, "out", None) or getattr(options, "dataset", None)
+    if not isinstance(written, str) or "://" in written:
+        return None
+    path = Path(os.path.abspath(os.path.expanduser(written)))
+    return next((folder for folder in (path, *path.parents) if folder.is_dir() and os.access(folder, os.W_OK)), None)
+
+
+def _copy(data: memory.Data, file: IO[bytes], quiet: bool) -> str:
+    display = ProgressDisplay(quiet)
+    display.begin("copy", 1, 0, data.length, 0)
+    try:
+        argument = data.copy_to(file, lambda rows: display.advance(rows, 0))
+        display.advance(data.length, 0)
+        return argument
+    finally:
+        display.end(failed=False)
 
 
 def _plain(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,19 +275,21 @@ def _dataset_or_jobs(result: Result) -> Dataset | list[str]:
 # The caller's end of the pipe.
 
 
-def _perform_in_child(options: ReportOptions) -> Result:
+def _perform_in_child(options: ReportOptions, chunks: Iterable[bytes] = (), descriptors: Iterable[int] = ()) -> Result:
+    """The child may ask for the `chunks` of an input, and inherits the `descriptors` of others."""
     options = _with_callers_ray(options)
     ours, theirs = Pipe()
     command, variables = python_command("lmshard.api:main", str(theirs.fileno()), str(os.getpid()))
     environment = os.environ | variables | NO_THREAD_POOLS
     display = ProgressDisplay(options.quiet)
+    inherited = [theirs.fileno(), *descriptors, *_descriptors(options)]
     child = None
     try:
         with theirs, interrupts_held():
-            child = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno(), *_descriptors(options)])
+            child = subprocess.Popen(command, env=environment, pass_fds=inherited)
         with suppress(OSError):  # if it has died already, _receive says how
             ours.send(options)
-        outcome = _listen(child, ours, display)
+        outcome = _listen(child, ours, display, iter(chunks), type(options))
     except BaseException:
         if child:
             child.terminate()  # which it takes as Ctrl-C: it cancels its cluster jobs and keeps what is done
@@ -230,11 +300,14 @@ def _perform_in_child(options: ReportOptions) -> Result:
         if child:
             _wait_for(child)
     if isinstance(outcome, Exception):
-        raise outcome
+        with _errors_with_keywords(type(options)):
+            raise outcome
     return outcome
 
 
-def _listen(child: _Child, pipe: Connection, display: ProgressDisplay) -> Result | Exception:
+def _listen(
+    child: _Child, pipe: Connection, display: ProgressDisplay, chunks: Iterator[bytes], command: type[Options]
+) -> Result | Exception:
     """Relay events until the job's result, or its error."""
     while True:
         event, arguments = _receive(child, pipe)
@@ -243,7 +316,11 @@ def _listen(child: _Child, pipe: Connection, display: ProgressDisplay) -> Result
             return outcome
         if event == "warn":
             with display.paused():
-                warn(arguments[0])
+                warn(_with_keywords(arguments[0], command))
+        elif event == "more":  # so the caller's iterator runs in the caller's thread, and its errors stop the job
+            chunk = next(chunks, b"")
+            with suppress(OSError):
+                pipe.send_bytes(chunk)
         else:  # another of Observer's methods
             getattr(display, event)(*arguments)
 
@@ -304,6 +381,11 @@ class _Sender(Observer):
         with suppress(OSError):  # the caller has stopped listening, and has told us to end
             self._pipe.send((event, arguments))
 
+    def more(self) -> bytes:
+        """An input ends only when the caller says so, and never because the caller has died."""
+        self.send("more")
+        return self._pipe.recv_bytes()
+
     def warn(self, message: str) -> None:
         self.send("warn", message)
 
@@ -328,6 +410,7 @@ def main(descriptor: str, caller: str) -> None:
     os.set_inheritable(pipe.fileno(), False)
     sender = _Sender(pipe)
     report_outages_to(sender.warn)
+    memory.ask_caller = sender.more
     try:
         try:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, INTERRUPTS)

@@ -16,6 +16,7 @@ _BAR_LAYOUT = "{desc:<21} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfi
 # What each stage does, in words. A stage's own name is for files and for `--json`.
 _ACTIVITIES = {
     # tokenize
+    "copy": "copying the input",
     "plan": "planning",
     "identify": "recognizing files",
     "digest": "reading validation",

@@ -24,7 +24,7 @@ from msgspec.structs import replace
 
 from lmshard.errors import LmshardError, did_you_mean_path
 from lmshard.format import layout
-from lmshard.inputs import hub, records, stream, urls
+from lmshard.inputs import hub, memory, records, stream, urls
 from lmshard.inputs.batches import BrokenFile
 from lmshard.inputs.input import (
     Input,
@@ -239,6 +239,8 @@ class Finder:
     def _find(self, text: str) -> list[Input]:
         if text == "-":
             return [_standard_input()]
+        if item := memory.input_of(text):
+            return [item]
         if text.lower().startswith("file://"):
             if not urlsplit(text).path:
                 raise LmshardError(f"{text} names a host and no file. Write file:///path, with three slashes.")

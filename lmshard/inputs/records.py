@@ -12,12 +12,15 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from lmshard.inputs import json, stream
 from lmshard.inputs.batches import SURROGATE, BrokenFile, Reading, RecordBatch, select_all
 from lmshard.inputs.csv import read_delimited
 from lmshard.inputs.filter import RecordFilter
 from lmshard.inputs.input import Input, Unit, is_compressed, suffix, suggested_format
 from lmshard.inputs.lines import lines_in_range
+from lmshard.inputs.memory import is_from_memory
 from lmshard.inputs.stream import Chunks, Raw
 from lmshard.inputs.text import read_text, read_wet
 
@@ -59,6 +62,8 @@ class Records:
 
     def __init__(self, item: Input, unit: Unit, reading: Reading, peek: bool = False, replay: bool = False) -> None:
         """With `peek` or `replay`, a pipe can be read again. `peek` gives only the schema of Parquet and Arrow."""
+        if is_from_memory(item.name):  # whatever form the run's files have
+            reading = replace(reading, format=None, encoding=None)
         self._item = item
         self._unit = unit
         self._reading = reading

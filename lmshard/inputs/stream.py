@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from lmshard.errors import brief
-from lmshard.inputs import urls
+from lmshard.inputs import memory, urls
 from lmshard.inputs.batches import BrokenFile
 from lmshard.inputs.input import Input
 
@@ -160,7 +160,10 @@ class _Pipe:
     """A pipe can be read only once, so what a first look reads is kept and replayed to the real reading."""
 
     def __init__(self, name: str) -> None:
-        self._file = sys.stdin.buffer if name == "-" else open(name, "rb")  # noqa: SIM115 (read until the process ends)
+        self._read = memory.ask_caller
+        if not memory.is_from_memory(name):
+            file = sys.stdin.buffer if name == "-" else open(name, "rb")  # noqa: SIM115 (read until the process ends)
+            self._read = functools.partial(file.read, CHUNK)
         self._seen = tempfile.SpooledTemporaryFile(_PIPE_MEMORY)  # noqa: SIM115
         self._spent = False
 
@@ -171,7 +174,7 @@ class _Pipe:
         self._seen.seek(0)
         while chunk := self._seen.read(CHUNK):
             yield chunk
-        while chunk := self._file.read(CHUNK):
+        while chunk := self._read():
             if keep:
                 self._seen.write(chunk)
             yield chunk

@@ -288,7 +288,9 @@ def _require_same(
         changes = _option_changes(differences, _tokenizer_change(tokenizer_name, request.tokenizer_name))
         raise LmshardError(f"{out} was made with other options: {changes}. {remedy}.")
     if not request.repeatable:
-        raise LmshardError(f"{out} holds an earlier run, and standard input or a pipe cannot resume. {remedy}.")
+        raise LmshardError(
+            f"{out} holds an earlier run, and an iterator, standard input or a pipe cannot resume. {remedy}."
+        )
     inputs = respelled(inputs, request.inputs)
     if inputs != request.inputs:
         raise LmshardError(f"{out} was made from other inputs: {_input_changes(inputs, request.inputs)}. {remedy}.")

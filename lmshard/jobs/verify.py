@@ -38,6 +38,7 @@ from lmshard.format.recipe import tokenize_recipe
 from lmshard.format.writing import checksum
 from lmshard.inputs.discover import find_again
 from lmshard.inputs.input import is_url
+from lmshard.inputs.memory import is_from_memory
 from lmshard.jobs.dataset import DatasetOutput, is_unfinished_append
 from lmshard.jobs.tokenize.append import Reencoder
 from lmshard.options.commands import VerifyOptions
@@ -78,7 +79,7 @@ def verify(options: VerifyOptions, observer: Observer) -> dict[str, Any]:
     if comparison.left_out:
         observer.warn(
             f"{comparison.left_out:,} of the sampled documents were not compared with their source. They came from a "
-            "pipe or a URL with a query, which cannot be read again, or are too long for the reference engine."
+            "pipe, an object or a URL with a query, which cannot be read again, or are too long for the reference."
         )
     return {
         "path": str(root),
@@ -268,9 +269,9 @@ def _compare_with_source(dataset: Dataset, count: int, seed: int) -> _Comparison
 
 
 def _can_be_read_again(entry: InputEntry) -> bool:
-    """False for a pipe, and for a URL whose query said which file was meant: queries are not stored."""
-    was_a_pipe = entry["size"] is None and not is_url(entry["name"])
-    return not was_a_pipe and not entry["name"].startswith(_OPEN_FILES) and not entry.get("query")
+    """False for a pipe or an object, and for a URL whose query said which file was meant: queries are not stored."""
+    is_gone = is_from_memory(entry["name"]) or (entry["size"] is None and not is_url(entry["name"]))
+    return not is_gone and not entry["name"].startswith(_OPEN_FILES) and not entry.get("query")
 
 
 def _encode_rows(source: str, rows: set[int], reencoder: Reencoder) -> dict[int, Encoded | None]:

@@ -10,7 +10,7 @@ import operator
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, get_args
@@ -20,7 +20,7 @@ from lmshard.storage import PathLike
 
 # What a Python caller may pass.
 Amount = int | float | str  # 100_000_000, 1e8 or "100M"
-Inputs = PathLike | Iterable[PathLike]
+Inputs = PathLike | Iterable[Any] | Sized  # names; or texts, records or a table, which api.py turns into a name
 Exclude = PathLike | Iterable[Mapping[str, Any]]  # a file, or its items
 
 _COUNT = re.compile(r"(?P<number>\d+\.?\d*(?:e\+?\d{1,3})?|\.\d+)\s*(?P<scale>[kmbgt]?)")

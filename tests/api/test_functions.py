@@ -43,7 +43,7 @@ def test_every_flag_is_a_keyword_that_help_lists(name):
         ({"detach": True}, "--executor slurm"),
         ({"inputs": []}, "empty"),
         ({"inputs": {"a", "b"}}, "no order"),
-        ({"inputs": [{"text": "a"}]}, "type dict"),
+        ({"inputs": ["a.jsonl", {"text": "a"}]}, "type dict"),
         ({"inputs": {"a.jsonl": 0.9}}, "type dict"),
         ({"inputs": io.StringIO("a line")}, "type StringIO"),
         ({"inputs": None}, "Missing argument"),

@@ -1,0 +1,166 @@
+"""Inputs that are objects in the caller's process: tables, `datasets` datasets, and iterables of texts or records.
+
+A job runs in another process, and gets them in one of two ways. What has a length is copied to a file that has no name,
+so that no kill can leave it behind. That input is named by its digest, so it resumes and appends as any file does. What
+has no length may have no end. The job asks the caller for it a chunk at a time, and treats it as a pipe.
+"""
+
+import glob
+import itertools
+import json
+import operator
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from io import IOBase
+from typing import IO, Any
+
+from lmshard.errors import LmshardError, brief
+from lmshard.inputs.input import Input, is_url, suggested_format
+
+_ARGUMENT = re.compile(r"(?P<name><\w+( (?P<digest>\w+))?>\.(jsonl|parquet))(?(digest)@(?P<descriptor>\d+))")
+_CHUNK_BYTES = 1 << 18
+_GROUP_BYTES, _GROUP_ROWS = 16 << 20, 10_000  # in a row group of the copy
+
+ask_caller: Callable[[], bytes] = bytes  # for the next chunk, which is empty at the end. The job's process sets this.
+
+
+class Data:
+    """Texts or records, or a table of them."""
+
+    def __init__(self, given: Any, items: Iterable[Any] | None, length: int) -> None:
+        """A table has no `items`. The `length` is 0 if it is unknown."""
+        self._given, self._items = given, items
+        self._kind = re.sub(r"\W", "", type(given).__name__)
+        self.name = f"<{self._kind}>.jsonl"
+        self.length = length
+        self.has_length = items is None or self.length > 0
+
+    def chunks(self, advance: Callable[[int], None] = lambda rows: None) -> Iterator[bytes]:
+        """The items as JSON Lines."""
+        encode = json.JSONEncoder(ensure_ascii=False, default=_as_json).encode
+        chunk = bytearray()
+        for row, item in enumerate(self._items or (), 1):
+            try:  # a lone surrogate becomes JSON's escape of it
+                chunk += encode({"text": item} if isinstance(item, str) else item).encode(errors="backslashreplace")
+            except (TypeError, ValueError, RecursionError) as error:
+                raise LmshardError(
+                    f"Item {row:,} of the {self._kind} cannot be read ({brief(error)}). Give texts, or dicts that hold "
+                    "only what JSON could: leave other fields out."
+                ) from None
+            chunk += b"\n"
+            if len(chunk) >= _CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+                advance(row)
+        yield bytes(chunk)
+
+    def copy_to(self, file: IO[bytes], advance: Callable[[int], None]) -> str:
+        """Returns the argument by which a process that inherits the file finds it."""
+        import xxhash
+
+        if self._items is None:
+            _write_parquet(self._given, file, advance)
+        else:
+            file.writelines(self.chunks(advance))
+        file.seek(0)
+        digest = xxhash.xxh3_64()
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+        return f"<{self._kind} {digest.hexdigest()}>.{'parquet' if self._items is None else 'jsonl'}@{file.fileno()}"
+
+
+def names_or_data(given: Any, may_be_deleted: bool = False) -> Any:
+    """What a keyword for inputs was given: `Data`, or else names, which the option will check.
+
+    Strings in a list or tuple are names. Those of any other iterable are texts, unless the first is written as a path.
+    """
+    datasets = sys.modules.get("datasets")
+    if datasets and isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict):
+        raise LmshardError(f"This dataset has the splits {list(given)}. Give one of them, as in dataset['train'].")
+    length = operator.length_hint(given)  # which iter() of a list has too
+    if datasets and isinstance(given, datasets.Dataset):  # a transform of the user's runs only as it is iterated
+        return Data(given, given if given.format["type"] == "custom" else None, length)
+    if hasattr(given, "columns"):  # of pandas, polars or pyarrow
+        return Data(given, None, length)
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping | set | frozenset | IOBase):
+        return given
+    rest = iter(given)
+    if not (firsts := list(itertools.islice(rest, 1))):
+        return []
+    first, items = firsts[0], itertools.chain(firsts, rest)
+    is_name = isinstance(first, str) and (isinstance(given, list | tuple) or _is_written_as_path(first))
+    if not is_name and not isinstance(first, os.PathLike | bytes):
+        return Data(given, items, length)
+    return list(items if may_be_deleted else map(_refuse_text, items))
+
+
+def _is_written_as_path(text: str) -> bool:
+    """Whether it names something here, or is one ASCII word with a slash or a data file's extension."""
+    is_one_word = re.fullmatch("[!-~]+", text)
+    return os.path.lexists(text) or bool(is_one_word and ("/" in text or suggested_format(text)))
+
+
+def _refuse_text(name: Any) -> Any:
+    if not isinstance(name, str) or not re.search(r"\s", name) or is_url(name):
+        return name
+    path = os.path.expanduser(name.removeprefix("@").replace("\0", " "))
+    if os.path.lexists(name) or os.path.lexists(path) or next(glob.iglob(path, recursive=True), None):
+        return name
+    raise LmshardError(
+        f"{name[:80]!r} does not exist. Strings are taken for paths if they are in a list, or if the first is written "
+        "like one. If these are texts, give them as records: [{'text': text} for text in texts]."
+    )
+
+
+def _as_json(value: Any) -> Any:
+    import msgspec
+
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value).decode()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    return value.tolist() if hasattr(value, "tolist") else msgspec.to_builtins(value)  # as for dates and dataclasses
+
+
+def _write_parquet(given: Any, file: IO[bytes], advance: Callable[[int], None]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        is_table = hasattr(given, "columns")
+        stored = pa.table(given) if is_table else given.data.table
+        rows = max(1, min(_GROUP_ROWS, _GROUP_BYTES * len(stored) // max(1, stored.nbytes)))
+        if is_table:
+            groups = (stored.slice(first, rows) for first in range(0, len(stored), rows))
+        else:  # which follows its filter, shuffle or selection
+            stored = stored.select(given.format["columns"])
+            groups = given.with_format("arrow").select_columns(stored.column_names).iter(rows)
+        # Neither the notes of libraries nor the chunks in memory may change the digest.
+        with pq.ParquetWriter(file, stored.schema.remove_metadata(), use_dictionary=False) as writer:
+            for number, group in enumerate(groups):
+                writer.write_table(group.combine_chunks())
+                advance(number * rows + len(group))
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise LmshardError(
+            f"The {type(given).__name__} cannot be read as a table ({brief(error)}). Give each column one type, or "
+            "leave that column out."
+        ) from None
+
+
+def is_from_memory(name: str) -> bool:
+    """Of an input's name. That of any other is absolute, a URL or -."""
+    return name.startswith("<")
+
+
+def input_of(argument: str) -> Input | None:
+    """In the job's process, for what `Data.name` or `Data.copy_to` gave."""
+    if not (match := _ARGUMENT.fullmatch(argument)):
+        return None
+    if not match["digest"]:
+        return Input(argument, None, "", seekable=False, pipe=True)
+    path = f"/proc/self/fd/{match['descriptor']}"  # each opening of which has its own offset
+    return Input(match["name"], os.path.getsize(path), match["digest"], location=path)

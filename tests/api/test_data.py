@@ -1,0 +1,128 @@
+"""Inputs that are objects of the caller's: datasets, tables and iterables."""
+
+import datetime
+import itertools
+import json
+import os
+import signal
+import sys
+import threading
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import lmshard
+from tests import vocabularies
+from tests.support import conversations, decoded, files, finish, start, write, write_jsonl
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def make(tmp_path, tiny):
+    def make(data, out="out", **options):
+        return lmshard.tokenize(data, tmp_path / out, **{"tokenizer": tiny, "val_tokens": 0, "quiet": True} | options)
+
+    return make
+
+
+@slow
+def test_a_dataset_is_read_as_it_now_is_and_known_by_its_content(make, tokenize, tmp_path, texts):
+    datasets = pytest.importorskip("datasets")
+    whole = datasets.Dataset.from_dict({"text": texts, "id": range(len(texts))})
+    chosen = whole.filter(lambda record: record["id"] % 3).shuffle(seed=1).select(range(300))
+    data = make(chosen, keep="id")
+    assert files(data) == files(tokenize(write_jsonl(tmp_path / "in/a.jsonl", chosen), "--val-tokens", 0))
+    assert data.table()["id"].to_pylist() == list(chosen["id"])
+    assert make(chosen.flatten_indices(), keep="id").manifest == data.manifest
+    with pytest.raises(lmshard.LmshardError, match=r"other inputs.*--overwrite.*overwrite=True, append=True"):
+        make(chosen.shuffle(seed=2), keep="id")
+    assert [word for word in (str(tmp_path), "/proc", "/tmp") if word in json.dumps(data.manifest["inputs"])] == []
+    assert sorted(os.listdir(tmp_path)) == ["in", "out", "out1"]
+    with pytest.warns(lmshard.LmshardWarning, match="cannot be read again"):
+        assert lmshard.verify(data, against_source=3, quiet=True)["ok"]
+    upper = whole.select(range(5)).with_transform(lambda batch: {"text": [text.upper() for text in batch["text"]]})
+    assert decoded(make(upper, "upper")) == [text.upper() for text in texts[:5]]
+    with pytest.raises(lmshard.LmshardError, match=r"dataset\['train'\]"):
+        make(datasets.DatasetDict(train=whole))
+
+
+@slow
+def test_an_endless_generator_runs_in_the_callers_thread_up_to_a_limit(make, texts):
+    def numbered():
+        for number in itertools.count():
+            assert threading.current_thread() is threading.main_thread()
+            yield f"{number} {texts[number % 600]}\r\n\u2028\0"
+
+    assert decoded(make(numbered(), max_docs=9000, workers=2)) == list(itertools.islice(numbered(), 9000))
+    with pytest.raises(lmshard.LmshardError, match=r"an iterator.* cannot resume"):
+        make(numbered(), max_docs=9000)
+
+
+@slow
+def test_an_append_takes_the_same_data_once_whatever_format_the_files_had(make, tmp_path, texts):
+    make(write(tmp_path / "a", "first"), format="text", encoding="latin-1")
+    for _ in range(2):
+        data = make(iter(["é", *texts[:9]]), append=True)
+    assert decoded(data) == ["first", "é", *texts[:9]]
+
+
+@slow
+def test_records_and_their_validation(make, tokenize, tmp_path):
+    records, template = conversations(30), vocabularies.template("smollm2")
+    train, val = write_jsonl(tmp_path / "a.jsonl", records[:25]), write_jsonl(tmp_path / "b.jsonl", records[25:])
+    others = {"n": np.int64(3), "day": datetime.date.today(), "score": float("nan")}
+    given = (record | others for record in records[:25])
+    data = make(given, val_input=records[25:], val_tokens=None, chat_template=template)
+    assert files(data) == files(tokenize(train, "--val-input", val, "--chat-template", template))
+
+
+@slow
+def test_a_generator_that_fails_leaves_no_dataset(make, tmp_path, texts):
+    def failing():
+        yield from texts * 5
+        raise OSError("mine")
+
+    with pytest.raises(OSError, match="mine"):
+        make(failing())
+    assert not (tmp_path / "out/manifest.json").exists()
+
+
+@slow
+def test_a_caller_that_is_killed_leaves_no_dataset(tmp_path, tiny):
+    program = f"""import os, lmshard
+def texts():
+    yield from (f"text number {{n}}" for n in range(50_000))
+    os.kill(os.getpid(), 9)
+lmshard.tokenize(texts(), "out", tokenizer={str(tiny)!r})"""
+    finish(start([sys.executable, "-c", program], cwd=tmp_path), code=-signal.SIGKILL)
+    assert not (tmp_path / "out/manifest.json").exists()
+
+
+@slow
+def test_a_table_annotates_and_names_stay_names(make, tmp_path, texts):
+    pandas = pytest.importorskip("pandas")
+    source = write_jsonl(tmp_path / "a b.jsonl", [{"text": text, "id": n} for n, text in enumerate(texts[:3])])
+    data = make(map(str, [source]), keep="id")
+    lmshard.annotate(data, pandas.DataFrame({"id": [2, 0], "a": [0.5, 1.5]}, index=[7, 3]), on="id", quiet=True)
+    lmshard.annotate(data, pa.table({"id": [1], "b": ["x"]}), on="id", quiet=True)
+    assert data.table().select(["a", "b"]).to_pydict() == {"a": [1.5, None, 0.5], "b": [None, "x", None]}
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "words"),
+    [
+        (["a text\nof two lines", "another"], {}, "give them as records"),
+        (itertools.chain(["and/or"], itertools.repeat("a text")), {}, "give them as records"),
+        ([{"text": "a"}, {"text": object()}], {}, "Item 2 of the list"),
+        ([{"text": b"\xff"}], {}, "Item 1 of the list"),
+        (iter([]), {}, "empty"),
+        ([{"text": "a"}], {"executor": "slurm"}, "A cluster cannot see"),
+        ([{"text": "a"}], {"shard_tokens": "lots"}, r"--shard-tokens.*shard_tokens=\.\.\."),
+    ],
+)
+def test_what_is_refused_before_anything_runs(make, tmp_path, given, options, words):
+    with pytest.raises(lmshard.LmshardError, match=words):
+        make(given, **options)
+    assert os.listdir(tmp_path) == []
