@@ -14,10 +14,12 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from io import IOBase
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from lmshard.errors import LmshardError, brief
-from lmshard.inputs.input import Input, is_url, suggested_format
+
+if TYPE_CHECKING:
+    from lmshard.inputs.input import Input
 
 _ARGUMENT = re.compile(r"(?P<name><\w+( (?P<digest>\w+))?>\.(jsonl|parquet))(?(digest)@(?P<descriptor>\d+))")
 _CHUNK_BYTES = 1 << 18
@@ -97,13 +99,12 @@ def names_or_data(given: Any, may_be_deleted: bool = False) -> Any:
 
 
 def _is_written_as_path(text: str) -> bool:
-    """Whether it names something here, or is one ASCII word with a slash or a data file's extension."""
-    is_one_word = re.fullmatch("[!-~]+", text)
-    return os.path.lexists(text) or bool(is_one_word and ("/" in text or suggested_format(text)))
+    """Whether it names something here, or is one ASCII word with a slash or an extension."""
+    return os.path.lexists(text) or bool(re.fullmatch("[!-~]+", text) and re.search(r"/|\.[a-z]+$", text))
 
 
 def _refuse_text(name: Any) -> Any:
-    if not isinstance(name, str) or not re.search(r"\s", name) or is_url(name):
+    if not isinstance(name, str) or not re.search(r"\s", name) or re.match(r"@?\w+://", name):
         return name
     path = os.path.expanduser(name.removeprefix("@").replace("\0", " "))
     if os.path.lexists(name) or os.path.lexists(path) or next(glob.iglob(path, recursive=True), None):
@@ -156,8 +157,10 @@ def is_from_memory(name: str) -> bool:
     return name.startswith("<")
 
 
-def input_of(argument: str) -> Input | None:
+def input_of(argument: str) -> "Input | None":
     """In the job's process, for what `Data.name` or `Data.copy_to` gave."""
+    from lmshard.inputs.input import Input  # which loads msgspec, as the caller's process must not
+
     if not (match := _ARGUMENT.fullmatch(argument)):
         return None
     if not match["digest"]:
