@@ -34,6 +34,13 @@ def test_loader_states_stand_for_the_same_batches(release, monkeypatch):
             assert {name: values.tolist() for name, values in next(loader).items()} == expected
 
 
+@pytest.mark.parametrize("release", RELEASES[2:], ids=lambda path: path.name)
+def test_fields(release):
+    for name, splits in json.loads((release / "tables.json").read_text()).items():
+        data = lmshard.open(release / name)
+        assert {split: data.table(split).to_pylist() for split in data.splits} == splits
+
+
 def test_states_of_plans_stand_for_the_same_steps(monkeypatch):
     """Add to plan_states.jsonl, and never edit it."""
     monkeypatch.chdir(Path(__file__).parent)
