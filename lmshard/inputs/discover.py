@@ -483,7 +483,7 @@ def _local_input(path: str) -> Input:
     except OSError as error:
         cause = "does not exist" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
         remedy = did_you_mean_path(path) or " Check the path; a hub dataset is named like owner/name."
-        raise LmshardError(f"{path} {cause}.{remedy}") from None
+        raise LmshardError(f"{path:.1000} {cause}.{remedy}") from None
     name = _absolute(path)
     known_as = of_local(path, status)
     if not stat.S_ISREG(status.st_mode):
