@@ -51,8 +51,8 @@ def test_readme(tmp_path, monkeypatch):
 def test_the_python_functions(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_jsonl(tmp_path / "corpus/a.jsonl", library_texts(600))
-    (code,) = blocks("docs/commands.md", "python")
-    exec(code, names := {})
+    exec("".join(blocks("docs/commands.md", "python")), names := {})
+    assert [document.text for document in names["small"].documents()] == [f"{t}<|endoftext|>" for t in names["texts"]]
     assert (len(names["data"].documents()) > 500, names["packed"].seq_len) == (True, 2048)
     assert [path.name for path in names["files"]] == ["train.bin", "train.idx", "val.bin", "val.idx"]
 
