@@ -118,6 +118,7 @@ class Encoded:
     columns: dict[str, Array] = field(default_factory=dict)  # more for the index
     events: list[Event] = field(default_factory=list)
     choice: Choice | None = None  # what the manifest must say of these questions
+    utf8: Sequence[bytes] = ()  # of all the batch's records, if they are texts
 
     def keeping(self, chosen: Array) -> "Encoded":
         """Only the documents for which `chosen` is true. The caller adds the events of the others."""
@@ -131,6 +132,7 @@ class Encoded:
             columns={name: column[chosen] for name, column in self.columns.items()},
             events=list(self.events),
             choice=self.choice,
+            utf8=self.utf8,
         )
 
 

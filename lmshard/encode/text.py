@@ -37,7 +37,7 @@ class TextEncoder:
                 for index in np.unique(indices).tolist()
                 if any(spelling in values[index] for spelling in self._unescapable.values())
             ]
-        events += self._markers.events(rows, values)
+        events += self._markers.events(rows, flat.utf8)
         numbers = row_array(rows)
         if flat.too_long:
             numbers, lengths, hashes = (np.delete(column, flat.too_long) for column in (numbers, lengths, hashes))
@@ -45,7 +45,7 @@ class TextEncoder:
         tokens, lengths = frame(ids, lengths, settings.dtype, settings.bos_id, settings.eos_id)
         kept = lengths > 0
         events += [Event(row, "no_tokens") for row in numbers[~kept].tolist()]
-        return Encoded(numbers[kept], tokens, lengths[kept], hashes[kept], events=events)
+        return Encoded(numbers[kept], tokens, lengths[kept], hashes[kept], events=events, utf8=flat.utf8)
 
     @cached_property
     def _markers(self) -> "Markers":
@@ -86,19 +86,20 @@ class Markers:
         self._adds_eos = settings.eos_id is not None
         ends = spellings(settings.eos_id, _END_OF_TEXT) | {_COMMON_MARKER}
         self._beginnings = spellings(settings.bos_id, _BEGINNING_OF_TEXT) - ends - parsed
-        self._by_character: dict[str, list[str]] = {}
+        self._by_byte: dict[int, list[str]] = {}
         for marker in sorted(ends | self._beginnings):
-            self._by_character.setdefault("|" if "|" in marker else marker[0], []).append(marker)
+            self._by_byte.setdefault(ord("|") if "|" in marker else marker.encode()[0], []).append(marker)
 
-    def events(self, rows: Sequence[int], texts: list[str]) -> list[Event]:
+    def events(self, rows: Sequence[int], texts: Sequence[bytes]) -> list[Event]:
         """For each document, at most one about an end and one about a BOS."""
         found: dict[tuple[int, bool], Event] = {}
-        for character, markers in self._by_character.items():
-            # A search for one character is many times faster than one for a string, and rules out most documents.
-            candidates = [index for index, text in enumerate(texts) if character in text]
+        for byte, markers in self._by_byte.items():
+            # A search for one byte is many times faster than one for a string, and rules out most documents.
+            candidates = [index for index, text in enumerate(texts) if byte in text]
             for marker in markers:
+                spelled = marker.encode()
                 for index in candidates:
-                    if marker in texts[index] and (event := self._event(rows[index], texts[index], marker)):
+                    if spelled in texts[index] and (event := self._event(rows[index], texts[index].decode(), marker)):
                         found.setdefault((index, marker in self._beginnings), event)
         return list(found.values())
 

@@ -18,9 +18,9 @@ from lmshard.fields import MISSING, find_path, lookup
 from lmshard.format.events import Event
 
 MAX_RECORD_BYTES = 128 << 20
-BATCH_BYTES = 1 << 18  # a batch and its tokens stay in the CPU's cache
+BATCH_BYTES = 1 << 20  # large enough that a batch's fixed costs vanish; more would only spill from the CPU's cache
 SURROGATE = re.compile("[\ud800-\udfff]")
-_RECORD_OVERHEAD = 16  # counted for each record, so that empty records fill a batch too
+RECORD_OVERHEAD = 64  # counted for each record, which costs about that as a Python object however short it is
 _MOST_FIELD_NAMES = 50
 
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB. Split it into smaller records"
@@ -115,7 +115,7 @@ def batched(records: Iterator[tuple[Any, int]]) -> Iterator[RecordBatch]:
     try:
         for row, (record, record_size) in enumerate(records, 1):
             batch.last_row = row
-            size += record_size + _RECORD_OVERHEAD
+            size += record_size + RECORD_OVERHEAD
             if isinstance(record, Noted):
                 batch.events.append(record.note._replace(row=row))
                 rows.append(row)

@@ -7,7 +7,7 @@ seek is cut into units, each of which finds its own first line. Any other stream
 import io
 from collections.abc import Iterator
 
-from lmshard.inputs.batches import BATCH_BYTES, MAX_RECORD_BYTES, BrokenFile
+from lmshard.inputs.batches import BATCH_BYTES, MAX_RECORD_BYTES, RECORD_OVERHEAD, BrokenFile
 from lmshard.inputs.stream import Chunks
 
 OVERLONG = b"\xff overlong\n"  # stands in for a line over the size limit, which is not kept
@@ -31,7 +31,7 @@ def line_batches(chunks: Chunks) -> Iterator[list[bytes]]:
                     is_overlong = partial_size + len(whole[0]) > MAX_RECORD_BYTES
                     whole[0] = OVERLONG if is_overlong else b"".join([*partial, whole[0]])
                 lines += whole
-                size += partial_size + len(chunk) - len(rest)
+                size += partial_size + len(chunk) - len(rest) + RECORD_OVERHEAD * len(whole)
                 partial, partial_size, is_dropping = [], 0, False
             if rest and not is_dropping:
                 partial.append(rest)

@@ -104,7 +104,7 @@ class Stages:
         A result of an earlier run for which `retry` holds is made again. `prepare` loads what workers will inherit.
         """
         folder = self.workspace.folder
-        tasks = [_task(folder, stage, number, assignment) for number, assignment in enumerate(assignments)]
+        tasks = [_task(self.workspace, stage, number, assignment) for number, assignment in enumerate(assignments)]
         results = self._earlier_results(stage, tasks, result_type, retry)
         pending = [task for task in tasks if task.key not in results]
         here = {task.key for task, assignment in zip(tasks, assignments) if assignment.here}
@@ -277,10 +277,10 @@ def _unpack(data: bytes, result_type: type[R]) -> tuple[R, int]:
     return msgspec.json.decode(receipt.result, type=result_type), receipt.tokens
 
 
-def _task(folder: Location, stage: str, number: int, assignment: Assignment) -> Task:
+def _task(workspace: Workspace, stage: str, number: int, assignment: Assignment) -> Task:
     work_type = type(assignment.work)
     return Task(
-        folder=str(folder),
+        folder=str(workspace.folder),
         stage=stage,
         key=assignment.key or str(number),
         work=f"{work_type.__module__}:{work_type.__name__}",
@@ -288,4 +288,5 @@ def _task(folder: Location, stage: str, number: int, assignment: Assignment) -> 
         weight=assignment.weight,
         frees=assignment.frees,
         subject=assignment.subject,
+        durable=workspace.is_durable,
     )

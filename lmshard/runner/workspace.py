@@ -69,6 +69,7 @@ class Task(Struct, frozen=True, gc=False):
     frees: Sequence[SharedInput] = ()
     subject: str = ""  # the user's files that it reads, for a message if it dies
     report_seconds: float = _SHORTEST_REPORT_SECONDS
+    durable: bool = True  # whether its receipt is flushed
 
     @property
     def name(self) -> str:
@@ -189,7 +190,7 @@ def _attempt(task: Task, report: Report) -> bytes:
     report(0, 0)
     result = msgspec.Raw(msgspec.json.encode(work.run(report)))
     receipt = msgspec.json.encode(Receipt(task.weight, report.tokens, result))
-    task.receipt_file.write(receipt)
+    task.receipt_file.write(receipt, durable=task.durable)
     return receipt
 
 
@@ -297,17 +298,22 @@ class Workspace:
         self._save()
 
     def rely_on_memory(self) -> bool:
-        """Allow parts that are not flushed. After a reboot, or on another machine, the job then starts again."""
+        """Leave parts and receipts unflushed. After a reboot, or on another machine, the job then starts again."""
         self._record.boot = _boot()
         self._save()
-        return self._record.boot is not None
+        return not self.is_durable
+
+    @property
+    def is_durable(self) -> bool:
+        return self._record.boot is None
 
     def flush_parts(self) -> None:
         """Stop relying on this machine's memory."""
-        if self._record.boot is None:
+        if self.is_durable:
             return
-        for name in self.parts.names():
-            (self.parts / name).flush()
+        for folder in self.parts, *(receipts_folder(self.folder, stage) for stage in (self.folder / DONE).names()):
+            for name in folder.names():
+                (folder / name).flush()
         self._record.boot = None
         self._save()
 

@@ -7,7 +7,7 @@ compares a share of the corpus itself.
 
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ from lmshard.tokenizer.probe import overlap_texts, probe_texts
 
 FAST, REFERENCE = "fastokens", "reference"
 _AUDIT_SHARE = 0.0005
-_AUDIT_CHARACTERS = 16_384  # the reference is slow, so only the start of a long document is checked
+_AUDIT_CHARACTERS = 8192  # the reference is slow, so only the start of a long document is checked
 _MAX_AUDITS_PER_BATCH = 64
 _REFERENCE_TEXTS = 64
 _NOT_A_FAILURE = (KeyboardInterrupt, SystemExit, MemoryError)
@@ -46,6 +46,7 @@ class Flat(NamedTuple):
     ids: Array
     lengths: Array
     too_long: tuple[int, ...] = ()  # the indices of texts that are over the limit, which have no ids
+    utf8: Sequence[bytes] = ()  # the texts, from `AuditedEngine`: all that scans or hashes them shares this one copy
 
 
 class Mismatch(Exception):
@@ -186,7 +187,8 @@ class AuditedEngine:
     def encode(self, texts: list[str], seed: int) -> tuple[Flat, Array]:
         """The ids, and each text's seeded hash."""
         flat = self._engine.encode(texts)
-        hashes = content_hashes(texts, seed)  # second, since the engine has left each string's UTF-8 form cached
+        flat = flat._replace(utf8=list(map(str.encode, texts)))  # second, since the engine has left that form cached
+        hashes = content_hashes(flat.utf8, seed)
         if self._engine.name != REFERENCE and len(flat.ids):
             self._audit(texts, flat, hashes)
         return flat, hashes
@@ -208,10 +210,8 @@ class AuditedEngine:
             self._characters_due -= len(text)
 
 
-def content_hashes(texts: list[str], seed: int) -> Array:
-    hashed = xxhash.xxh3_64_intdigest
-    seed %= 1 << 64
-    hashes = np.array([hashed(text.encode(), seed) for text in texts], np.uint64)
+def content_hashes(utf8: Sequence[bytes], seed: int) -> Array:
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, utf8, itertools.repeat(seed % 2**64)), np.uint64, len(utf8))
     return (hashes >> np.uint64(2)).astype(np.int64)
 
 

@@ -253,7 +253,7 @@ def test_overwrite_removes_only_what_lmshard_wrote(tokenize, tmp_path, corpus):
 def test_unflushed_parts_are_not_trusted_after_a_reboot(tokenize, tmp_path, corpus, monkeypatch):
     broken, out = write(tmp_path / "b.jsonl", "{broken\n"), tmp_path / "out"
     tokenize.error(corpus, broken, out=out)
-    for part in out.glob("lmshard-work/*/parts/*"):
+    for part in (*out.glob("lmshard-work/*/parts/*"), *out.glob("lmshard-work/*/done/*/*")):
         part.write_bytes(bytes(part.stat().st_size))
     monkeypatch.setattr(workspace, "_boot", lambda: "another")
     resumed = tokenize(corpus, out=out)

@@ -101,9 +101,8 @@ def test_a_corpus_too_small_to_split(tokenize, tmp_path, texts, flags):
 def test_one_huge_document_does_not_take_the_corpus_for_validation(tokenize, tmp_path, copies):
     small, huge = list(map(str, range(8))), "huge " * (20_000 // copies)
     source = write_jsonl(tmp_path / "a.jsonl", [*small[:4], *[huge] * copies, *small[4:]])
-    by_place = {
-        sorted(content_hashes([huge, *small], seed)).index(content_hashes([huge], seed)): seed for seed in range(99)
-    }
+    utf8 = [text.encode() for text in (huge, *small)]
+    by_place = {sorted(content_hashes(utf8, seed)).index(content_hashes(utf8[:1], seed)): seed for seed in range(99)}
     for place in (0, 1, 8):  # of the huge one among the hashes
         data = tokenize(source, "--seed", by_place[place], "--shard-tokens", "9k")
         assert 0 < len(data.tokens("val")) < 100

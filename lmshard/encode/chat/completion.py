@@ -77,7 +77,7 @@ class CompletionEncoder:
             documents.append(ids)
             events += [Event(rows[index], reason, detail) for reason, detail in pair.notes]
         kept_rows = [rows[index] for index in kept]
-        events += self._end_markers.events(kept_rows, [texts[index] for index in kept])
+        events += self._end_markers.events(kept_rows, [flat.utf8[index] for index in kept])
         settings = self._settings
         all_ids = np.concatenate([flat.ids[:0], *documents])
         lengths = np.array(list(map(len, documents)), np.int64)

@@ -239,7 +239,7 @@ def _events(batch: RecordBatch, encoded: Encoded) -> list[Event]:
 
 
 def _tally(file: FileSummary, batch: RecordBatch, encoded: Encoded, events: list[Event]) -> None:
-    file.digest = file.digest.then(Digest.of(batch.rows, batch.values))
+    file.digest = file.digest.then(Digest.of(batch.rows, encoded.utf8 or batch.values))
     reasons = Counter(event.reason for event in events)
     file.with_field += len(encoded.rows) + sum(reasons[reason] for reason in _SKIPPED_WITH_FIELD)
     file.without_field += reasons["missing_field"]

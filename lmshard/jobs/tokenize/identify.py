@@ -46,11 +46,12 @@ class Digest(Struct, frozen=True, array_like=True, gc=False):
     hash: str = "0" * 32
 
     @classmethod
-    def of(cls, rows: Sequence[int], records: list[Any]) -> "Digest":
+    def of(cls, rows: Sequence[int], records: Sequence[Any]) -> "Digest":
         if not records:
             return cls()
-        serialize: Any = str.encode if isinstance(records[0], str) else _serialized
-        hashes = list(map(xxhash.xxh3_128_digest, map(serialize, records)))
+        if not isinstance(records[0], bytes):  # a text may come as UTF-8 already
+            records = list(map(str.encode if isinstance(records[0], str) else _serialized, records))
+        hashes = list(map(xxhash.xxh3_128_digest, records))
         number = b"".join(reversed(hashes))
         if (span := rows[-1] - rows[0] + 1) > len(rows):  # a row without a record counts as 0
             by_row = np.zeros(span, _HASH)
