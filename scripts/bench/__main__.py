@@ -23,6 +23,8 @@ from scripts.bench.harness import Bench
 
 SECTIONS = {
     "tokenize": tokenizing.against_peers,
+    "copies": tokenizing.five_copies,
+    "bytes": tokenizing.strings_against_bytes,
     "one-file": tokenizing.one_compressed_file,
     "serial": serial.measure,
     "engines": tokenizing.against_the_reference,
@@ -51,6 +53,7 @@ parser.add_argument("corpus", type=Path, help="a folder with the same documents 
 parser.add_argument("sections", nargs="*", help=f"some of {', '.join(SECTIONS)}; all by default")
 parser.add_argument("--baseline", type=Path, help="a script to compare with, run as SCRIPT TOKENIZER EOS OUT FILE...")
 parser.add_argument("--llama2", type=Path, help="a Llama 2 tokenizer.json")
+parser.add_argument("--web", type=Path, help="a JSON Lines file of web text, for the section bytes")
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--chart", type=Path, help="draw the tokenize section to this SVG file")
 args = parser.parse_args()
@@ -58,7 +61,7 @@ if unknown := set(args.sections) - set(SECTIONS):
     parser.error(f"there is no section {unknown.pop()}")
 
 with tempfile.TemporaryDirectory(dir=args.corpus.absolute().parent) as scratch:
-    bench = Bench(args.corpus.absolute(), Path(scratch), args.repeats, args.baseline, args.llama2)
+    bench = Bench(args.corpus.absolute(), Path(scratch), args.repeats, args.baseline, args.llama2, args.web)
     for section in args.sections or SECTIONS:
         results = []
         for result in SECTIONS[section](bench):

@@ -49,6 +49,7 @@ class Bench:
     repeats: int
     baseline: Path | None
     llama2: Path | None
+    web: Path | None = None
 
     @property
     def out(self) -> Path:
@@ -67,11 +68,10 @@ class Bench:
                 (self.scratch / form / f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), 6))
         return self.scratch / form
 
-    @cached_property
-    def tenfold(self) -> str:
-        """A list that names each file ten times. A folder of copies would give each once."""
-        listing = self.scratch / "tenfold.txt"
-        listing.write_text("".join(f"{path.resolve()}\n" for path in self.files()) * 10)
+    def copies(self, count: int, form: str = "jsonl") -> str:
+        """A list that names each file so many times. A folder of copies would give each once."""
+        listing = self.scratch / f"{count}-copies-{form}.txt"
+        listing.write_text("".join(f"{path.resolve()}\n" for path in self.files(form)) * count)
         return f"@{listing}"
 
     def texts(self) -> Iterator[str]:

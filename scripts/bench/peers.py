@@ -2,6 +2,8 @@
 
 import json
 import sys
+import time
+from collections import Counter
 from multiprocessing import Pool
 from pathlib import Path
 
@@ -44,5 +46,44 @@ def trl_pack(source: str, length: str) -> None:
     pack_dataset(load_from_disk(source), int(length), "bfd_split")
 
 
+def engines(source: str, tokenizer: str) -> None:
+    """Strings and fastokens, as in lmshard, beside Arrow buffers and gigatoken. They take turns, on one thread."""
+    from lmshard.runner.process import keep_freed_memory, use_no_thread_pools
+
+    use_no_thread_pools()
+    keep_freed_memory()
+    import awkward
+    import fastokens
+    import gigatoken
+    import msgspec
+    import pyarrow as pa
+    import pyarrow.json as pj
+
+    fast, giga = fastokens.Tokenizer.from_file(tokenizer), gigatoken.Tokenizer(tokenizer)
+    decoder = msgspec.json.Decoder(msgspec.defstruct("Record", [("text", str)], gc=False))
+    reading = pj.ReadOptions(use_threads=False, block_size=64 << 20)
+    only_text = pj.ParseOptions(pa.schema([("text", pa.large_string())]), unexpected_field_behavior="ignore")
+
+    def strings(lines: bytes) -> None:
+        fast.encode_batch_flat([record.text for record in decoder.decode_lines(lines)])
+
+    def buffers(lines: bytes) -> None:
+        giga.encode_batch(awkward.from_arrow(pj.read_json(pa.BufferReader(lines), reading, only_text)[0].chunk(0)))
+
+    for encode in strings, buffers:
+        encode(b'{"text": "What is done once is not timed."}')
+    costs: Counter[str] = Counter()
+    for text in "new", "repeated":
+        with open(source, "rb") as file:
+            while lines := file.read(2 << 20) + file.readline():
+                for encode in strings, buffers:
+                    began = time.process_time_ns()
+                    encode(lines)
+                    costs[f"{encode.__name__}, {text}"] += time.process_time_ns() - began
+    print(json.dumps({name: cost / Path(source).stat().st_size for name, cost in costs.items()}))
+
+
 if __name__ == "__main__":
-    {"datatrove": datatrove, "chat-loop": chat_loop, "trl-pack": trl_pack}[sys.argv[1]](*sys.argv[2:])
+    {"datatrove": datatrove, "chat-loop": chat_loop, "trl-pack": trl_pack, "engines": engines}[sys.argv[1]](
+        *sys.argv[2:]
+    )

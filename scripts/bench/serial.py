@@ -20,7 +20,7 @@ def measure(bench: Bench) -> Results:
         log = bench.scratch / "tasks.jsonl"
         log.unlink(missing_ok=True)
         bench.clear()
-        arguments = bench.tokenize(bench.tenfold, tokenizer)[len(LMSHARD) :]
+        arguments = bench.tokenize(bench.copies(10), tokenizer)[len(LMSHARD) :]
         began, before = time.time(), os.times()
         output(sys.executable, "-m", "scripts.bench.logged_run", log, *arguments)
         ended, after = time.time(), os.times()

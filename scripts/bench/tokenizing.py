@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -92,7 +93,7 @@ def watched(bench: Bench, command: list[Any]) -> dict[str, float]:
     """Time, and the peak memory of the driver and of any worker."""
     bench.clear()
     began, peaks = time.perf_counter(), {"driver MB": 0.0, "worker MB": 0.0}
-    with subprocess.Popen([*map(str, command), "--quiet"]) as process:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:
             with suppress(OSError):
                 workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
@@ -103,8 +104,30 @@ def watched(bench: Bench, command: list[Any]) -> dict[str, float]:
     return {"seconds": time.perf_counter() - began, **peaks}
 
 
+def five_copies(bench: Bench) -> Results:
+    """Enough that starting up hardly counts. Memory is watched in a run of its own."""
+    for form in ("jsonl", "parquet") if bench.baseline else ():
+        commands = {
+            "lmshard": bench.tokenize(bench.copies(5, form), bench.gpt2),
+            "baseline": [sys.executable, bench.baseline, bench.gpt2, 50256, bench.out, *bench.files(form) * 5],
+        }
+        times = bench.medians(*commands.values())
+        for (name, command), seconds in zip(commands.items(), times):
+            peaks = watched(bench, command)
+            yield {"form": form, "tool": name, **peaks, "seconds": seconds, "over the baseline": seconds / times[1]}
+
+
+def strings_against_bytes(bench: Bench) -> Results:
+    """CPU nanoseconds for a byte of JSON Lines, to parse and encode alone. Each engine meets new text, then old."""
+    for source in filter(None, (bench.files()[0], bench.web)):
+        for name, tokenizer in ("GPT-2", bench.gpt2), ("Qwen", bench.qwen):
+            runs = [output(*PEERS, "engines", source, tokenizer) for _ in range(bench.repeats)]
+            medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+            yield {"input": source.name, "tokenizer": name, **medians}
+
+
 def at_ten_times_the_input(bench: Bench) -> Results:
-    for name, source in (("the corpus", bench.corpus / "jsonl"), ("ten copies", bench.tenfold)):
+    for name, source in (("the corpus", bench.corpus / "jsonl"), ("ten copies", bench.copies(10))):
         yield {"input": name, **watched(bench, bench.tokenize(source, bench.gpt2))}
     yield {"input": "the corpus, with Qwen", **watched(bench, bench.tokenize(bench.corpus / "jsonl", bench.qwen))}
     one_group = bench.scratch / "one-group.parquet"
