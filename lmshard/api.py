@@ -102,8 +102,8 @@ def tokenize(inputs: Inputs | None = None, out: PathLike | None = None, **keywor
     """Turn a corpus into token shards, and return the dataset as `lmshard.open` does. The same call resumes.
 
     `inputs` is a name or a list of names, or the data: a `datasets` dataset, a table, or an iterable of texts or
-    records. Strings in a list are names, so give a list of texts as `iter(texts)`. A run on data that has no length,
-    such as a generator's, cannot resume.
+    records. Strings are names if the first could be one, so records are the surest way to give texts. A run on data
+    that has no length, such as a generator's, cannot resume.
 
     With `dry_run` the result is the prediction, as a dict. With `detach` it is a list of the Slurm jobs' ids.
     """

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from lmshard.inputs.input import Input
 
 _ARGUMENT = re.compile(r"(?P<name><\w+( (?P<digest>\w+))?>\.(jsonl|parquet))(?(digest)@(?P<descriptor>\d+))")
+_URL = re.compile(r"@?\w+://")
+_NAMES_TRIED, _LONGEST_NAME = 100, 400
 _CHUNK_BYTES = 1 << 18
 _GROUP_BYTES, _GROUP_ROWS = 16 << 20, 10_000  # in a row group of the copy
 
@@ -76,7 +78,7 @@ class Data:
 def names_or_data(given: Any, may_be_deleted: bool = False) -> Any:
     """What a keyword for inputs was given: `Data`, or else names, which the option will check.
 
-    Strings in a list or tuple are names. Those of any other iterable are texts, unless the first is written as a path.
+    Strings are texts unless the first is written as a path. A list, being the usual way to give names, must be plainer.
     """
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict):
@@ -92,7 +94,9 @@ def names_or_data(given: Any, may_be_deleted: bool = False) -> Any:
     if not (firsts := list(itertools.islice(rest, 1))):
         return []
     first, items = firsts[0], itertools.chain(firsts, rest)
-    is_name = isinstance(first, str) and (isinstance(given, list | tuple) or _is_written_as_path(first))
+    is_name = isinstance(first, str) and _is_written_as_path(first)
+    if isinstance(first, str) and isinstance(given, list | tuple):
+        is_name = may_be_deleted or not _is_prose(first) or any(map(_exists, given[:_NAMES_TRIED]))
     if not is_name and not isinstance(first, os.PathLike | bytes):
         return Data(given, items, length)
     return list(items if may_be_deleted else map(_refuse_text, items))
@@ -103,15 +107,27 @@ def _is_written_as_path(text: str) -> bool:
     return os.path.lexists(text) or bool(re.fullmatch("[!-~]+", text) and re.search(r"/|\.[a-z]+$", text))
 
 
-def _refuse_text(name: Any) -> Any:
-    if not isinstance(name, str) or not re.search(r"\s", name) or re.match(r"@?\w+://", name):
-        return name
+def _is_prose(text: str) -> bool:
+    """Whether it cannot be a mistyped name: it has lines or is long, or has words and no slash, star or extension."""
+    is_words = " " in text and not re.search(r"[/*]|\.\w+$", text)
+    return is_words or (not _URL.match(text) and ("\n" in text.strip() or len(text) > _LONGEST_NAME))
+
+
+def _exists(name: Any) -> bool:
+    """As a file, a folder, a glob or a list of inputs."""
+    if not isinstance(name, str):
+        return isinstance(name, os.PathLike)
     path = os.path.expanduser(name.removeprefix("@").replace("\0", " "))
-    if os.path.lexists(name) or os.path.lexists(path) or next(glob.iglob(path, recursive=True), None):
+    is_glob = "\n" not in path and len(path) <= _LONGEST_NAME and next(glob.iglob(path, recursive=True), None)
+    return os.path.lexists(name) or os.path.lexists(path) or bool(is_glob)
+
+
+def _refuse_text(name: Any) -> Any:
+    if not isinstance(name, str) or not re.search(r"\s", name) or _URL.match(name) or _exists(name):
         return name
     raise LmshardError(
-        f"{name[:80]!r} does not exist. Strings are taken for paths if they are in a list, or if the first is written "
-        "like one. If these are texts, give them as records: [{'text': text} for text in texts]."
+        f"{name[:80]!r} does not exist. Strings are taken for paths if the first could be one. If these are texts, "
+        "give them as records: [{'text': text} for text in texts]."
     )
 
 

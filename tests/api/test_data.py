@@ -69,6 +69,12 @@ def test_an_append_takes_the_same_data_once_whatever_format_the_files_had(make, 
 
 
 @slow
+@pytest.mark.parametrize("first", ["Hello world", "and/or\nsetup.py"])
+def test_a_list_of_texts(make, first):
+    assert decoded(make([first, "word", "a/b"])) == [first, "word", "a/b"]
+
+
+@slow
 def test_records_and_their_validation(make, tokenize, tmp_path):
     records, template = conversations(30), vocabularies.template("smollm2")
     train, val = write_jsonl(tmp_path / "a.jsonl", records[:25]), write_jsonl(tmp_path / "b.jsonl", records[25:])
@@ -113,7 +119,9 @@ def test_a_table_annotates_and_names_stay_names(make, tmp_path, texts):
 @pytest.mark.parametrize(
     ("given", "options", "words"),
     [
-        (["a text\nof two lines", "another"], {}, "give them as records"),
+        (["my corpus/train", "another"], {}, "give them as records"),
+        (["my corpus.jsonl"], {}, "give them as records"),
+        (["my corpus", __file__], {}, "give them as records"),
         (itertools.chain(["and/or"], itertools.repeat("a text")), {}, "give them as records"),
         ([{"text": "a"}, {"text": object()}], {}, "Item 2 of the list"),
         ([{"text": b"\xff"}], {}, "Item 1 of the list"),
