@@ -38,6 +38,9 @@ class LeftOut(NamedTuple):
     documents: int = 0
 
 
+_NONE_LEFT_OUT = LeftOut()
+
+
 def keep_heap_for(values: int) -> None:
     """Stop glibc from returning each batch's memory to the kernel, which makes reading several times slower.
 
@@ -226,7 +229,7 @@ class _Fields:
     @property
     def left_out(self) -> LeftOut:
         if self._rows.excluded is None:
-            return LeftOut()
+            return _NONE_LEFT_OUT
         tokens = np.count_nonzero(self._in_no_document) - (self._picks.length - self._lengths).sum()
         return LeftOut(int(tokens), self._rows.excluded_documents)
 

@@ -72,11 +72,7 @@ class Shape(NamedTuple):
     length: int
 
 
-class Effect(NamedTuple):
-    """What handing a batch out does to the loader."""
-
-    position: Position
-    left_out: LeftOut
+Effect = tuple[Position, LeftOut]  # what handing a batch out does to the loader
 
 
 class _NoDataset(LmshardError, TypeError):
@@ -203,7 +199,7 @@ class BaseLoader(Generic[B]):
         def arrays() -> Iterator[tuple[Batch, Effect]]:
             for picks, after in steps:
                 batch, left_out = batcher(picks)
-                yield batch, Effect(after, left_out)
+                yield batch, (after, left_out)
 
         return arrays()
 
@@ -331,6 +327,10 @@ class BaseLoader(Generic[B]):
 
     def _next_shape(self, batch_size: int | None, seq_len: int | None) -> Shape:
         if not (planned := self._planned):
+            if batch_size is None and seq_len is None and self._batches_serve:
+                _, latest = self._batches_serve
+                if latest == (self._batch_size, self._sequence.seq_len):  # and so has been checked
+                    return latest
             batch_size = whole_number("batch_size", self._batch_size if batch_size is None else batch_size)
             return Shape(batch_size, self._sequence.row_length(seq_len))
         stage = planned.plan.stage_at(planned.step_at(self._position))
@@ -557,10 +557,12 @@ def steps_from(
     my_rows = np.arange(rank * batch_size, (rank + 1) * batch_size)
     planned_steps = 1
     while steps := min(planned_steps, rows_left // step_rows):
+        ahead = []  # made in one go, since copying a batch pushes this code out of the CPU's caches
         for sources, samples, offsets in zip(*pick(np.arange(steps)[:, None] * step_rows + my_rows)):
-            rows_left -= step_rows
             cursor = advance(cursor, step_rows, length, seq_len)
-            yield Picks(sources, samples, offsets, length, filled=False), Position(cursor, mixture, growths, epoch)
+            ahead.append((Picks(sources, samples, offsets, length, False), Position(cursor, mixture, growths, epoch)))
+        yield from ahead
+        rows_left -= steps * step_rows
         planned_steps = min(2 * planned_steps, max(1, _LOOKAHEAD_ROWS // batch_size))
 
     if end is not None and rows_left >= fewest_rows(sequence, world_size, batch_size, drop_last):

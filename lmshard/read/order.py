@@ -76,7 +76,7 @@ def samples_at(draws: Array, size: int, shuffle: bool | str, seed: int, source: 
     """The sample that a source of `size` samples gives on each of its `draws`, counted across epochs."""
     epochs, samples = np.divmod(draws, size)
     if shuffle:
-        for epoch in np.unique(epochs).tolist():
+        for epoch in set(epochs[np.diff(epochs, prepend=-1) != 0].tolist()):  # faster than np.unique
             mine = epochs == epoch
             samples[mine] = shuffled(samples[mine], size, shuffle, derive_key(seed, epoch, source), seq_len)
     return np.asarray(samples)

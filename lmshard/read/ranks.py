@@ -15,6 +15,7 @@ from lmshard.read.sequence import SampleSequence
 
 _served: defaultdict[str, list[str]] = defaultdict(list)  # the values that each subject has had here, in turn
 _names: dict[str, socket.socket] = {}
+_pid = os.getpid()  # kept, to spare each batch a system call
 _forked_from_rank = False  # if so, torch.distributed looks started, but its connections are the parent's
 
 
@@ -78,7 +79,7 @@ def require_one_worker(batches: object) -> None:
 
 def surroundings() -> tuple[int, bool]:
     """While this stays the same, the checks need not be made again."""
-    return os.getpid(), _running_distributed() is not None
+    return _pid, _running_distributed() is not None
 
 
 def require_same_data(sequence: SampleSequence, world_size: int | None = None, start: object = None) -> None:
@@ -130,8 +131,8 @@ def _data_loader_worker() -> Any:
 
 
 def _note_fork() -> None:
-    global _forked_from_rank
-    _forked_from_rank = _running_distributed() is not None
+    global _pid, _forked_from_rank
+    _pid, _forked_from_rank = os.getpid(), _running_distributed() is not None
 
 
 os.register_at_fork(after_in_child=_note_fork)

@@ -231,7 +231,6 @@ class Questions(Samples):
         starts, stops = self.extents(samples, offsets, length)
         rows = self._read(starts.tolist(), length)
         if self._bos_id is not None:  # a prompt that loses its start keeps its BOS
-            rows.tokens = rows.tokens.copy()
             rows.tokens[:, 0] = self._bos_id
         rows.inputs = stops - starts
         rows.known = stops - starts + 1

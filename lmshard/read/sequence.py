@@ -349,7 +349,7 @@ class SampleSequence:
             return sources, positions - edges[sources]
         slots, samples = position.mixture.draws(positions)
         order, seed = self.options.order, self.options.seed
-        for slot in np.unique(slots).tolist():
+        for slot in np.flatnonzero(np.bincount(slots)).tolist():
             mine = slots == slot
             size = self.sizes[self._source_in[slot]]
             samples[mine] = position.growths[slot].samples_at(samples[mine], size, order, seed, slot, self.seq_len)

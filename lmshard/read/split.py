@@ -83,7 +83,8 @@ class Split:
     def require_ids(self, rows: Array, starts: Sequence[int]) -> None:
         """Raises unless these rows, which were read from `starts`, hold only ids of the vocabulary."""
         end = self._shard_set.vocab_size
-        if rows.size and (int(rows.max()) >= end or (rows.dtype.kind == "i" and rows.min() < 0)):
+        # argmax takes less setting up than max, which counts in a batch.
+        if rows.size and (rows.item(rows.argmax()) >= end or (rows.dtype.kind == "i" and rows.min() < 0)):
             row, column = np.argwhere((rows < 0) | (rows > min(end - 1, np.iinfo(rows.dtype).max)))[0].tolist()
             shard = self.shards[bisect_right(self.tokens.edges, starts[row] + column) - 1]
             raise self._shard_set.unknown_id(shard, int(rows[row, column]))

@@ -113,7 +113,7 @@ class Stream:
         return (self.part(*span) for span in self.spans(start, stop))
 
     def gather(self, starts: Sequence[int], width: int) -> Array:
-        """A read-only row of `width` items from each start, with zeros past the end of the stream."""
+        """A row of `width` items from each start, with zeros past the end of the stream."""
         began = time.perf_counter()
         edges, buffers = self.edges, self._buffers
         pieces: list[Any] = []
@@ -139,11 +139,11 @@ class Stream:
             found = self._read(others.values())
             for index, span in others.items():
                 pieces[index] = found[span]
-        data = b"".join(pieces)
+        data = bytearray().join(pieces)  # argmax would copy an array that is read-only
         if self._scattered:
             warm_seconds = len(starts) * _WARM_ROW_SECONDS + len(data) / _WARM_BYTES_A_SECOND
             self._is_cold = time.perf_counter() - began > warm_seconds
-        return np.frombuffer(data, self.dtype).reshape(len(starts), width)
+        return np.ndarray((len(starts), width), self.dtype, data)
 
     def _read(self, spans: Iterable[Span]) -> dict[Span, Any]:
         """The bytes of each span. All are asked for before any is waited for."""
