@@ -35,6 +35,7 @@ SECTIONS = {
     "select": selecting.measure,
     "annotate": selecting.annotating,
     "read": reading.warm,
+    "read-earlier": reading.against_earlier,
     "cold": reading.cold,
     "huge": reading.huge,
     "plan": planning.measure,

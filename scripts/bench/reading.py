@@ -2,16 +2,19 @@
 
 import itertools
 import os
+import shutil
 import statistics
+import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import lmshard
-from scripts.bench.harness import LMSHARD, Bench, Results, clocked, output
+from scripts.bench.harness import LMSHARD, Bench, Results, clocked, output, private_mb
 
 BATCH, LENGTH = 32, 2048
 
@@ -84,6 +87,39 @@ def warm(bench: Bench) -> Results:
     rates = [statistics.median(its) for its in zip(*rounds[1:])]
     for name, its_rate in zip(readers, rates):
         yield {"reader": name, "M tokens/s": its_rate, "lmshard / this": rates[0] / its_rate}
+
+
+EARLIER = "d636b58"  # whose reader checks neither its ids nor its files
+WARM_RATE = """
+import sys, time
+import lmshard
+loader = lmshard.Loader(sys.argv[1], 2048, 32)
+for _ in sys.stdin:
+    began = time.thread_time()
+    for _ in range(512):
+        next(loader)
+    print(512 * 32 * 2048 / 1e6 / (time.thread_time() - began), flush=True)
+"""
+
+
+def against_earlier(bench: Bench) -> Results:
+    """By CPU time. Each version has a process, which imports it from its working folder, and they take short turns."""
+    root = Path(lmshard.__file__).parents[1]
+    output("git", "-C", root, "archive", "-o", bench.scratch / "earlier.tar", EARLIER, "lmshard")
+    shutil.unpack_archive(bench.scratch / "earlier.tar", bench.scratch / "earlier")
+    command = [sys.executable, "-c", WARM_RATE, str(bench.dataset)]
+    start = partial(subprocess.Popen, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    def turn(reader: Any) -> float:
+        reader.stdin.write(b"\n")
+        return float(reader.stdout.readline())
+
+    with start(cwd=root) as now, start(cwd=bench.scratch / "earlier") as earlier:
+        rounds = [(turn(now), turn(earlier)) for _ in range(10 + 30 * bench.repeats)][10:]
+        for name, reader, rates in zip(("lmshard", EARLIER), (now, earlier), zip(*rounds)):
+            ratio = statistics.median(ours / its for (ours, _), its in zip(rounds, rates))
+            figures = {"M tokens/s": statistics.median(rates), "lmshard / this": ratio, "MB": private_mb(reader.pid)}
+            yield {"reader": name, **figures}
 
 
 def cold(bench: Bench) -> Results:
