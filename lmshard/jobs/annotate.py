@@ -72,7 +72,7 @@ def annotate(options: AnnotateOptions, observer: Observer) -> dict[str, Any]:
         finally:
             observer.end(failed=not table.is_read)
         _spool(f"{scratch}/documents", _KEYS, _document_keys(dataset, list(on)))
-        merger = _Merger(dataset, settled(table.types), options)
+        merger = _Merger(dataset, table.types, options)
         try:
             settings: Any = _DUCKDB | _OFFLINE | {"temp_directory": f"{scratch}/spilled"}
             with closing(duckdb.connect(config=settings)) as database:
@@ -299,7 +299,7 @@ class _Merger:
         old = dataset.fields.stored
         self._filled = [] if options.overwrite else [name for name in new if name in old]
         try:
-            self.types = old | new | {name: widened({name: old[name]}, new)[name] for name in self._filled}
+            self.types = settled(old | new | {name: widened({name: old[name]}, new)[name] for name in self._filled})
         except TypeConflict as error:
             raise LmshardError(f"In the table, {error}. Pass --overwrite to replace it, or rename it.") from None
         self.documents = self.matched = 0

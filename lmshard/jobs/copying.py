@@ -2,19 +2,20 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from msgspec import Struct
 
 from lmshard.display import Observer, counted
 from lmshard.format.layout import Array
-from lmshard.format.manifest import ShardEntry, fingerprint, shard_checksums
+from lmshard.format.manifest import ShardEntry, fingerprint, read_manifest, shard_checksums, was_annotated_since
 from lmshard.format.writing import require_checksum
 from lmshard.options.values import Exclude
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclude import Excluded, match_exclusions, read_exclusions
 from lmshard.runner.stages import Assignment, Stages
-from lmshard.runner.workspace import Report
+from lmshard.runner.workspace import BadInput, Report
 from lmshard.storage import Location, locate
 from lmshard.storage.arrays import REQUEST_BYTES, Items, Ranges, are_remote, in_memory
 
@@ -107,6 +108,23 @@ class CheckShard(Struct, frozen=True):
         for name, expected in self.checksums.items():
             require_checksum(locate(self.root) / name, expected)
         report(0, self.tokens)
+
+
+def require_not_annotated(root: Location, checksum: str, doing: str) -> None:
+    """Call once a job has read all the fields that it needs: after an annotation, some would be old and some new."""
+    if was_annotated_since(read_manifest(root), checksum):
+        raise BadInput(f"{root} was annotated while it was being {doing}. Run the command again.")
+
+
+@contextmanager
+def reading_fields(root: Location, checksum: str, doing: str) -> Iterator[None]:
+    """Checks after a failure too, since an annotation may have given a field a type that cannot be copied."""
+    try:
+        yield
+    except Exception:
+        require_not_annotated(root, checksum, doing)
+        raise
+    require_not_annotated(root, checksum, doing)
 
 
 def check_shards(root: Location, shards: list[ShardEntry], stages: Stages, here: bool = False) -> None:

@@ -11,7 +11,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import msgspec
@@ -24,7 +24,7 @@ from lmshard.format.foreign import LLMC_MOST_TOKENS, LlmcHeader, MegatronHeader
 from lmshard.format.layout import IGNORE, Array
 from lmshard.format.manifest import shard_entry
 from lmshard.format.writing import Hashing, check_index, check_shard
-from lmshard.jobs.copying import copy_ranges, excluded_from, laid_end_to_end, warn_of_no_match
+from lmshard.jobs.copying import copy_ranges, excluded_from, laid_end_to_end, reading_fields, warn_of_no_match
 from lmshard.jobs.output import Checksums, Output
 from lmshard.options.commands import ExportFormat, ExportOptions
 from lmshard.read.dataset import Dataset
@@ -69,7 +69,9 @@ def export(options: ExportOptions, observer: Observer) -> Exported:
     for folder in (layout.SHARDS, layout.INDEX, layout.MASKS):
         if f"{target}/".startswith(f"{dataset.location.resolved() / folder}/"):
             raise LmshardError(f"{target} lies among the dataset's own files. Choose another -o.")
-    if options.format == "parquet":
+    same_fields: AbstractContextManager[None] = nullcontext()
+    if options.format == "parquet" and dataset.fields.stored:
+        same_fields = reading_fields(dataset.location, dataset.require_manifest("export")["checksum"], "exported")
         for field, column in _field_columns(dataset).items():
             if column != field:
                 observer.warn(f"The field {field} is exported as {column}, since its name has another meaning there.")
@@ -77,6 +79,7 @@ def export(options: ExportOptions, observer: Observer) -> Exported:
     with (
         _ExportOutput(target).replacing(options.overwrite) as files,
         observer.stage("export", len(shards), tokens) as add_tokens,
+        same_fields,
     ):
         for name, of_split in kept.items():
             if of_split.shards:

@@ -31,13 +31,15 @@ if TYPE_CHECKING:
 _CHUNK_DOCUMENTS = 1 << 20
 
 
+class _Annotated(Exception):
+    """The files were replaced during a read, which starts again so that it mixes no old values with new ones."""
+
+
 class Fields:
     """Those of one dataset, with all that it had been annotated with when this was made."""
 
     def __init__(self, dataset: "Dataset") -> None:
         self._dataset = dataset
-        self._open = functools.lru_cache(maxsize=2)(self._open_file)
-        self._group = functools.lru_cache(maxsize=4)(self._read_group)
         self._read_listing()
 
     def _read_listing(self) -> None:
@@ -50,6 +52,8 @@ class Fields:
         self.types = BUILT_IN | self.stored
         self._checksums = now["files"] if now else {}
         self._files = columns.fields_files(self._checksums)
+        self._open = functools.lru_cache(maxsize=2)(self._open_file)
+        self._group = functools.lru_cache(maxsize=4)(self._read_group)
 
     def locate(self, field: str, flag: str) -> FieldPath:
         """Raises unless the dataset has it."""
@@ -76,18 +80,36 @@ class Fields:
         return passed
 
     def table(self, split: Split) -> Any:
-        names = list(self.types)
-        return pa.concat_tables([schema_of(self.types).empty_table(), *self.chunks(split, names)])
+        chunks = list(self.chunks(split, list(self.types)))
+        return pa.concat_tables(chunks) if chunks else schema_of(self.types).empty_table()
 
     def chunks(self, split: Split, names: Sequence[str], documents: int = _CHUNK_DOCUMENTS) -> Iterator[Any]:
         """All of a split, so many documents at a time."""
         for first in range(0, len(split.index), documents):
             yield self.read(split, first, min(len(split.index), first + documents), names)
 
-    def values(self, split: Split, first: int, last: int, names: Sequence[str], chosen: Array) -> dict[str, list[Any]]:
-        """Of the `chosen` among documents [first, last), which count from `first`."""
-        values: dict[str, list[Any]] = self.read(split, first, last, names).take(integers(chosen)).to_pydict()
-        return values
+    def values(self, split: Split, documents: Array, names: Sequence[str]) -> dict[str, list[Any]]:
+        tables = list(self.take(split, documents, names))
+        return {name: [value for table in tables for value in table[name].to_pylist()] for name in names}
+
+    def take(self, split: Split, documents: Array, names: Sequence[str]) -> Iterator[Any]:
+        """A row for each of these documents, which may repeat and come in any order, in tables of GROUP_ROWS.
+
+        Arrow's own `take` first joins a column's chunks, which fails at 2 GB of text. So it is given a group at a time.
+        """
+        if not len(documents):
+            return
+        distinct, positions = np.unique(documents, return_inverse=True)
+        starts = np.flatnonzero(np.diff(distinct // GROUP_ROWS, prepend=-1))
+        groups = [
+            self.read(split, int(some[0]), int(some[-1]) + 1, names).take(integers(some - some[0]))
+            for some in np.split(distinct, starts[1:])
+        ]
+        for at in range(0, len(positions), GROUP_ROWS):
+            rows, order = np.unique(positions[at : at + GROUP_ROWS], return_inverse=True)
+            by_group = zip(groups, starts, np.split(rows, rows.searchsorted(starts[1:])))
+            ascending = pa.concat_tables(group.take(integers(some - start)) for group, start, some in by_group)
+            yield ascending.take(integers(order))
 
     def read(self, split: Split, first: int, last: int, names: Sequence[str]) -> Any:
         """These fields of documents [first, last), of which there is at least one."""
@@ -100,7 +122,12 @@ class Fields:
                 found[columns.TRAINED_TOKENS] = integers(_trained_tokens(split, entries))
         if wanted := tuple(name for name in names if name not in BUILT_IN):
             spans = split.index.spans(first, last)
-            stored = pa.concat_tables(self._rows(split.shards[at].number, low, high, wanted) for at, low, high in spans)
+            try:
+                stored = pa.concat_tables(
+                    [self._rows(split.shards[at].number, low, high, wanted) for at, low, high in spans]
+                )
+            except _Annotated:
+                return self.read(split, first, last, names)
             found |= {name: stored[name] for name in wanted}
         return pa.Table.from_arrays([found[name] for name in names], names=list(names))
 
@@ -139,7 +166,7 @@ class Fields:
             self._read_listing()
             if self._files[shard] == name:
                 raise missing(file) from None
-            return self._open_file(shard)
+            raise _Annotated from None
         if xxhash.xxh3_128_hexdigest(data) != self._checksums[name]:
             raise damaged(file)
         return pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)

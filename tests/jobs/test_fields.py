@@ -10,12 +10,14 @@ from collections import Counter
 from datetime import datetime, timezone
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import lmshard
 from lmshard.jobs.output import Output
+from lmshard.read.fields import Fields
 from tests import vocabularies
 from tests.support import ROOT, conversations, everything, files, jsonl, pack, run, run_json, write, write_jsonl
 
@@ -159,6 +161,71 @@ def test_appending_packing_and_the_tail(tokenize, web, records, texts, tmp_path)
 
     book = tokenize(save(tmp_path / "book.jsonl", [{"id": 1, "text": "\n".join(texts[:30])}]), "--keep", "id")
     assert list(by_text(book).values()) == [{"id": 1}] * 2
+
+
+@pytest.mark.parametrize(("job", "score"), [("pack", 9), ("pack", "high"), ("append", 9), ("export", "high")])
+def test_an_annotation_between_two_shards_stops_a_copy(
+    tokenize, web, records, texts, tmp_path, monkeypatch, job, score
+):
+    command = ["pack", web.path, "-o", tmp_path / "out", "--seq-len", 128, "--shard-tokens", "15k", "--workers", 1]
+    if job == "append":
+        run(*command)
+        more = [record | {"id": f"new{record['id']}"} for record in records_of(texts[200:230])]
+        tokenize(save(tmp_path / "b.jsonl", more), "--append", out=web.path)
+        command, records = [*command, "--append"], records + more
+    if job == "export":
+        command = ["export", web.path, "-o", tmp_path / "out", "--format", "parquet"]
+    scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": record["id"], "score": score} for record in records])
+    read, done = Fields.read, tmp_path / "annotated"
+
+    def annotating(*arguments):
+        table = read(*arguments)
+        if not done.exists():
+            done.touch()
+            run("annotate", web.path, scores, "--on", "id", "--overwrite")
+        return table
+
+    monkeypatch.setattr(Fields, "read", annotating)
+    assert "was annotated while" in run(*command, code=1).stderr
+    run(*command)
+    if job != "export":
+        rows = lmshard.open(tmp_path / "out").table().to_pylist()
+        assert {row["score"] for row in rows if job == "pack" or row["id"].startswith("new")} == {score}
+
+
+def test_a_table_mixes_no_old_values_with_new_ones(web, records, tmp_path):
+    assert web.documents()[0].fields
+    scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": record["id"], "score": "new"} for record in records])
+    run("annotate", web.path, scores, "--on", "id", "--overwrite")
+    assert set(web.table()["score"].to_pylist()) == {"new"}
+
+
+def test_fields_are_taken_a_row_group_at_a_time(web, monkeypatch):
+    """Arrow cannot take from over 2 GB of text at once."""
+    split, table, sizes = web.split("train"), web.table(), []
+
+    def read(split, first, last, names):
+        sizes.append(last - first)
+        return table.select(names).slice(first, last - first)
+
+    monkeypatch.setattr("lmshard.read.fields.GROUP_ROWS", 16)
+    monkeypatch.setattr(web.fields, "read", read)
+    for count in (0, 1, 5, 300):
+        documents = np.random.default_rng(count).integers(len(table), size=count)
+        taken = list(web.fields.take(split, documents, ["id", "score"]))
+        expected = table.select(["id", "score"]).take(documents).to_pylist()
+        assert [row for each in taken for row in each.to_pylist()] == expected
+        assert max([*sizes, *map(len, taken)], default=0) <= 16
+
+
+def test_digits_in_a_table_join_a_field_of_text(tokenize, tmp_path):
+    data = tokenize(write(tmp_path / "a.csv", "text,id,n\na,007,1\n"), "--keep", "id,n", "--val-tokens", 0)
+    data = tokenize(write(tmp_path / "b.csv", "text,id,n\nb,123,2\n"), "--append", out=data.path)
+    assert data.table().select(["id", "n"]).to_pydict() == {"id": ["007", "123"], "n": [1, 2]}
+    run("annotate", data.path, write(tmp_path / "d.csv", "n,code\n1,x\n"), "--on", "n")
+    run("annotate", data.path, write(tmp_path / "e.csv", "n,code\n2,456\n"), "--on", "n")
+    assert lmshard.open(data.path).table()["code"].to_pylist() == ["x", "456"]
+    assert "holds text" in tokenize.error(write(tmp_path / "c.csv", "text,id,n\nc,4,x\n"), "--append", out=data.path)
 
 
 def test_conversations_count_their_trained_tokens(tokenize, tmp_path):

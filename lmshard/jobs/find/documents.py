@@ -21,7 +21,7 @@ from msgspec import Struct
 from lmshard.errors import LmshardError
 from lmshard.format.columns import PART, TOKENS, TRAINED_TOKENS
 from lmshard.format.layout import Array, differs_from_previous, origins_of
-from lmshard.format.manifest import Manifest, read_manifest, state_with_checksum, was_annotated_since
+from lmshard.format.manifest import Manifest, state_with_checksum
 from lmshard.format.recipe import tokenize_recipe
 from lmshard.format.writing import own_array, write_array
 from lmshard.jobs.copying import copy_ranges
@@ -77,13 +77,6 @@ def _open(searched: Searched) -> Dataset:
     if planned is None:
         raise LmshardError(f"{dataset.location} changed while it was being searched. Run the command again.")
     return dataset.as_it_was(planned["fingerprint"])
-
-
-def require_not_annotated(searched: Searched) -> None:
-    """Since the search began, or its tasks may have tested different fields."""
-    root = locate(searched.path)
-    if was_annotated_since(read_manifest(root), searched.checksum):
-        raise LmshardError(f"{root} was annotated while it was being searched. Run the command again.")
 
 
 def require_testable(dataset: Dataset, where: str) -> None:

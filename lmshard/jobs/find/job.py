@@ -25,6 +25,7 @@ from lmshard.format.layout import Array, differs_from_previous, file_and_row
 from lmshard.format.manifest import fingerprint, manifest_checksum, manifest_text
 from lmshard.format.writing import checksum
 from lmshard.inputs.input import is_url
+from lmshard.jobs.copying import require_not_annotated
 from lmshard.jobs.find.documents import (
     CONTEXT_CHARACTERS,
     Excerpt,
@@ -38,7 +39,6 @@ from lmshard.jobs.find.documents import (
     has_unknown_joins,
     is_scattered,
     origin_ranges,
-    require_not_annotated,
     require_testable,
 )
 from lmshard.jobs.find.overlap import OverlapQuery
@@ -278,7 +278,7 @@ def _search_all(plan: FindPlan, stages: Stages) -> tuple[Findings, str | None]:
         searched = Searched(path, planned, folder.name, options.where)
         findings, sizes = _search(_Searching(searched, number, options, stages))
         if options.where:
-            require_not_annotated(searched)
+            require_not_annotated(locate(path), planned, "searched")
         found.append(findings)
         hit_bytes.append(sizes)
     findings = found[0] if len(found) == 1 else _in_all(found)

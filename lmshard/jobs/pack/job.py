@@ -7,6 +7,7 @@ shard copies the tokens of its rows. An append does the same for the shards that
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, get_args
@@ -31,7 +32,7 @@ from lmshard.format.manifest import (
 )
 from lmshard.format.recipe import PackRecipe
 from lmshard.format.writing import check_index, check_shard
-from lmshard.jobs.copying import ExcludedFile, check_shards, excluded_from, warn_of_no_match
+from lmshard.jobs.copying import ExcludedFile, check_shards, excluded_from, reading_fields, warn_of_no_match
 from lmshard.jobs.dataset import Written, commit, commit_append
 from lmshard.jobs.pack.tasks import (
     CountExcluded,
@@ -169,9 +170,10 @@ def build_packed(plan: PackPlan, stages: Stages) -> Manifest:
         else:
             stages.observer.warn(f"Every document of the {split} split was dropped, so the packed dataset has none.")
     folder = str(stages.workspace.folder)
-    types = stages.workspace.settle("fields", source.get("fields", {}))  # the source may be annotated meanwhile
+    types = stages.workspace.settle("fields", source.get("fields", {}))  # an append to the source may widen them
     writing = [task for split in groups for task in _writing(recipe, dataset, split, groups[split], folder, types)]
-    shards = list(stages.run("write", writing, Written))
+    with reading_fields(dataset.location, recipe.dataset, "packed") if types else nullcontext():
+        shards = list(stages.run("write", writing, Written))
 
     contents: Contents = {
         "kind": source["kind"],

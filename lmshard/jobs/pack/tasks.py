@@ -249,14 +249,14 @@ class WriteRows(Struct, frozen=True):
         dataset, split = _open(self.source.path, self.source.checksum), self.source.open()
         columns = columns_of(self.types)
 
-        def table_of(pieces: Array) -> Any:
-            first, last = int(pieces["document"].min()), int(pieces["document"].max()) + 1
-            table = dataset.fields.read(split, first, last, list(columns)).take(integers(pieces["document"] - first))
-            lengths = integers(pieces["end"] - pieces["start"])
-            return table.set_column(list(columns).index(TOKENS), TOKENS, lengths).cast(schema_of(columns))
+        def tables() -> Iterator[Any]:
+            for pieces in groups:
+                lengths = pieces["end"] - pieces["start"]
+                for table in dataset.fields.take(split, pieces["document"], list(columns)):
+                    tokens, lengths = integers(lengths[: len(table)]), lengths[len(table) :]
+                    yield table.set_column(list(columns).index(TOKENS), TOKENS, tokens).cast(schema_of(columns))
 
-        file = finished_file(locate(self.folder), FIELDS, self.task)
-        return write_fields(file, self.types, (table_of(pieces) for pieces in groups if len(pieces)))
+        return write_fields(finished_file(locate(self.folder), FIELDS, self.task), self.types, tables())
 
     def _converted(self, tokens: Array, dtype: np.dtype[Any]) -> Array:
         """Another trainer's files may have another type."""

@@ -16,16 +16,8 @@ from msgspec import Struct
 from lmshard.display import Observer, by_reason, counted
 from lmshard.format import layout
 from lmshard.format.columns import PART
-from lmshard.format.manifest import (
-    Contents,
-    Manifest,
-    PartEntry,
-    ShardEntry,
-    read_manifest,
-    validation_of,
-    was_annotated_since,
-)
-from lmshard.jobs.copying import ExcludedFile, check_shards, warn_of_no_match
+from lmshard.format.manifest import Contents, Manifest, PartEntry, ShardEntry, read_manifest, validation_of
+from lmshard.jobs.copying import ExcludedFile, check_shards, require_not_annotated, warn_of_no_match
 from lmshard.jobs.dataset import commit
 from lmshard.jobs.resume import Outcome, run_plan
 from lmshard.jobs.select.plan import PlannedPart, SelectPlan, make_plan
@@ -218,12 +210,10 @@ class _Selector:
         return DigestTable(work.target, count)
 
     def _require_same_fields(self) -> None:
-        """After an annotation, some scans may have tested and copied other values than the rest."""
         if self._store.fields == (PART,):  # no parent had a field to read
             return
         for parent in {part.parent for part in self._plan.parts}:
-            if was_annotated_since(read_manifest(locate(parent.path)), parent.checksum):
-                raise BadInput(f"{parent.path} was annotated while it was being selected from. Run the command again.")
+            require_not_annotated(locate(parent.path), parent.checksum, "selected from")
 
     def _check_what_is_mostly_read(self) -> None:
         """A copy gets checksums of its own, which would hide damage. Other shards are left to their probes."""

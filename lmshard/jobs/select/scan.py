@@ -110,7 +110,7 @@ class ScanDocuments(Struct, frozen=True):
             return Scanned(None, +skipped)
 
         index = self._index(entries[chosen], digests, first + chosen)
-        fields = self._fields(dataset, split.name, first, last, chosen)
+        fields = self._fields(dataset, split.name, first + chosen)
         index["fields_end"] = list(map(len, fields))
         borrowed = Borrowed(self.parent.path, self.shard, shard["tokens"], split.mask is not None)
         with self.store.writing(self.name) as file:
@@ -130,12 +130,12 @@ class ScanDocuments(Struct, frozen=True):
         index["content_hash"] = (hashes.astype(np.int64) << _POSITION_BITS) + positions % (1 << _POSITION_BITS)
         return index
 
-    def _fields(self, dataset: Dataset, split: str, first: int, last: int, chosen: Array) -> list[bytes]:
-        values: dict[str, list[object]] = {PART: [self.label] * len(chosen)}
+    def _fields(self, dataset: Dataset, split: str, documents: Array) -> list[bytes]:
+        values: dict[str, list[object]] = {PART: [self.label] * len(documents)}
         stored = dataset.require_manifest("select").get("fields", {})
         if names := [name for name in self.store.fields if name in stored and name != PART]:
-            values |= dataset.fields.values(dataset.split(split), first, last, names, chosen)
-        nulls = [None] * len(chosen)
+            values |= dataset.fields.values(dataset.split(split), documents, names)
+        nulls = [None] * len(documents)
         return list(map(pack_values, zip(*(values.get(name, nulls) for name in self.store.fields))))
 
 

@@ -191,7 +191,7 @@ class _CorpusEncoder:
             counter.unchecked,
             digests,
             self._duplicates,
-            widened(self._ingested.types, settled(self._types)),
+            settled(widened(self._ingested.types, self._types)),
             {"all": accounting["tokens"], "last": accounting["tokens"] - counter.extra_tokens},
         )
 
@@ -334,7 +334,7 @@ class _CorpusEncoder:
     def _note(self, summary: UnitSummary, unit: Unit) -> None:
         try:
             self._types = widened(self._types, summary.types)
-            widened(self._ingested.types, settled(self._types))
+            widened(self._ingested.types, self._types)
         except TypeConflict as error:
             raise BadInput(f"{_files_of(unit)}: {error}. {MEND_FIELD}.") from None
         if self._engine["name"] == REFERENCE:  # a resumed run may have used both
