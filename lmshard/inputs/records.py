@@ -55,17 +55,19 @@ class _Content(NamedTuple):
 
 
 class Records:
-    """The batches of one input within a unit.
+    """The batches of one input, or of its share in a unit.
 
     Units are planned from sizes alone. If a file turns out not to be divisible, its first unit reads all of it.
     """
 
-    def __init__(self, item: Input, unit: Unit, reading: Reading, peek: bool = False, replay: bool = False) -> None:
+    def __init__(
+        self, item: Input, reading: Reading, unit: Unit | None = None, *, peek: bool = False, replay: bool = False
+    ) -> None:
         """With `peek` or `replay`, a pipe can be read again. `peek` gives only the schema of Parquet and Arrow."""
         if is_from_memory(item.name):  # whatever form the run's files have
             reading = replace(reading, format=None, encoding=None)
         self._item = item
-        self._unit = unit
+        self._unit = unit or Unit([item])
         self._reading = reading
         self._raw = Raw(item, peek or replay)
         self._peek = peek

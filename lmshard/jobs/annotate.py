@@ -27,7 +27,7 @@ from lmshard.format.events import is_bad
 from lmshard.format.tables import GROUP_ROWS, origin_columns, schema_of
 from lmshard.inputs.batches import BrokenFile, Reading, RecordBatch
 from lmshard.inputs.discover import Finder
-from lmshard.inputs.input import Input, Unit, suggested_format
+from lmshard.inputs.input import Input, suggested_format
 from lmshard.inputs.keep import MEND_FIELD, pack_values, typed
 from lmshard.inputs.records import Records
 from lmshard.jobs.dataset import DatasetOutput, commit_fields, finished_file, is_unfinished_append
@@ -166,7 +166,7 @@ class _Table:
         if form == "text" or (form is None and self._options.as_ and self._is_plain_text(item)):
             yield from self._lines(item)
             return
-        outline = Records(item, Unit([item]), reading, peek=True)
+        outline = Records(item, reading, peek=True)
         names: dict[str, Any] = next(iter(outline.first_records()), {})
         if "content_id" in names and SOURCE in self._on:
             yield from self._listed(item, observer)
@@ -174,12 +174,12 @@ class _Table:
         if outline.format in ("parquet", "arrow"):
             others = [] if self._options.as_ else self._others(names)
             keep = (*self._keys, *others)
-            for batch in Records(item, Unit([item]), msgspec.structs.replace(reading, keep=keep)):
+            for batch in Records(item, msgspec.structs.replace(reading, keep=keep)):
                 _require_sound(batch, self._keys)
                 yield dict(zip(keep, batch.kept.columns)) if batch.kept else {}
             return
         convert = from_json if outline.format in ("json", "jsonl") else from_cell
-        for batch in Records(item, Unit([item]), reading):
+        for batch in Records(item, reading):
             _require_sound(batch, self._keys)
             others = [] if self._options.as_ else self._others(name for record in batch.values for name in record)
             columns = {key: [field_value(record, key, convert) for record in batch.values] for key in self._keys}
@@ -198,7 +198,7 @@ class _Table:
                 yield {key: found[name].to_pylist() for name, key in self._on.items()}
 
     def _is_plain_text(self, item: Input) -> bool:
-        records = Records(item, Unit([item]), Reading(self._keys[0], encoding=self._options.encoding), peek=True)
+        records = Records(item, Reading(self._keys[0], encoding=self._options.encoding), peek=True)
         with suppress(BrokenFile):
             records.first_records()
         return records.format == "text"
@@ -206,7 +206,7 @@ class _Table:
     def _lines(self, item: Input) -> Iterator[dict[str, list[Any]]]:
         if not self._options.as_ or len(self._keys) > 1:
             raise BrokenFile("this is a list of keys. Name one field with --on, and the one to set with --as")
-        for batch in Records(item, Unit([item]), Reading(None, None, "text", self._options.encoding, "\n")):
+        for batch in Records(item, Reading(None, None, "text", self._options.encoding, "\n")):
             _require_sound(batch, [])
             yield {self._keys[0]: [line.strip() for line in batch.values]}
 

@@ -12,7 +12,6 @@ import pytest
 
 from lmshard.inputs.batches import BrokenFile, Reading
 from lmshard.inputs.discover import Finder
-from lmshard.inputs.input import Unit
 from lmshard.inputs.records import Records
 from tests.support import write
 
@@ -30,7 +29,7 @@ def saved(writer):
 def rows_in(path, columns=None):
     (item,) = Finder(print).find([str(path)])
     try:
-        return max((batch.last_row for batch in Records(item, Unit([item]), Reading(columns=columns))), default=0)
+        return max((batch.last_row for batch in Records(item, Reading(columns=columns))), default=0)
     except BrokenFile:
         return None
 

@@ -17,7 +17,6 @@ from lmshard.errors import LmshardError
 from lmshard.inputs import records
 from lmshard.inputs.batches import Reading
 from lmshard.inputs.discover import Finder
-from lmshard.inputs.input import Unit
 from lmshard.inputs.records import Records
 from tests.inputs.test_forms import columnar
 from tests.support import decoded, jsonl, library_texts, pack, rows, run, run_json, write, write_jsonl
@@ -201,5 +200,5 @@ def test_no_documents_at_all(tokenize, tmp_path):
 @pytest.mark.parametrize("codec", CODECS)
 def test_a_small_file_of_many_short_lines_is_read_in_small_batches(tmp_path, codec):
     (item,) = Finder(print).find([str(write(tmp_path / "a", CODECS[codec](b'{"text":"a"}\n' * 400_000)))])
-    sizes = [len(batch.values) for batch in Records(item, Unit([item]), Reading())]
+    sizes = [len(batch.values) for batch in Records(item, Reading())]
     assert (sum(sizes), max(sizes) < 50_000) == (400_000, True)

@@ -88,13 +88,13 @@ def test_units_and_blocks_give_the_records_of_the_whole_file(tmp_path_factory, d
         not data.startswith((b"ARROW1", b"PAR1", b"\xff", b"\xfe", b"\0", b"\x1f", b"BZh", b"(", b"\xfd"))
     )  # not text
     assume(data != b"\xef\xbb\xbf")  # which is one blank line or none, and holds no record either way
-    whole = numbered([Records(item, Unit([item]), reading)])
+    whole = numbered([Records(item, reading)])
 
     def in_blocks():
-        text = Records(item, Unit([item]), reading).json_lines()
+        text = Records(item, reading).json_lines()
         for *_, block in blocks(text.chunks, sizes):
             yield BlockRecords(text._replace(chunks=iter([block])), reading, "a.jsonl")
 
     with patch("lmshard.inputs.stream.CHUNK", chunk):
-        assert numbered(Records(item, Unit([item], *span), reading) for span in ranges(data, cuts)) == whole
+        assert numbered(Records(item, reading, Unit([item], *span)) for span in ranges(data, cuts)) == whole
         assert numbered(in_blocks()) == whole

@@ -21,7 +21,7 @@ def read(path, size, cuts=1):
     documents, events, base, busy = [], [], 0, 0
     for _, unit in plan_units(Finder(print).find([str(path)]), size, cuts):
         last = 0
-        for batch in Records(unit.inputs[0], unit, Reading()):
+        for batch in Records(unit.inputs[0], Reading(), unit):
             documents += [(base + row, text) for row, text in zip(batch.rows, batch.values)]
             events += [(base + event.row, event.reason) for event in batch.events]
             last = batch.last_row

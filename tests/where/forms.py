@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 from lmshard.inputs.batches import Reading
 from lmshard.inputs.discover import find_again
 from lmshard.inputs.filter import count_reasons
-from lmshard.inputs.input import Unit
 from lmshard.inputs.records import Records
 from tests.support import write
 
@@ -53,6 +52,6 @@ def delimited(records, delimiter):
 def read(path, where, **options):
     """The rows that are kept, and the number of others by reason."""
     item = find_again(str(path))
-    batches = list(Records(item, Unit([item]), Reading(where=where, **options)))
+    batches = list(Records(item, Reading(where=where, **options)))
     reasons = count_reasons(event for batch in batches for event in batch.events)
     return [row for batch in batches for row in batch.rows], dict(reasons)

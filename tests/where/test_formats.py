@@ -11,7 +11,7 @@ import pytest
 
 from lmshard.inputs import hub
 from lmshard.inputs.batches import BrokenFile, Reading
-from lmshard.inputs.input import HubStream, Input, Unit
+from lmshard.inputs.input import HubStream, Input
 from lmshard.inputs.records import Records
 from lmshard.where.parse import canonical
 from tests.support import write
@@ -261,7 +261,7 @@ def test_a_hub_stream(monkeypatch):
     item = Input("hf://a", None, "", stream=HubStream("a", None, "train", "", 0, 1))
 
     def kept(where):
-        batches = Records(item, Unit([item]), Reading(columns=("messages",), where=where))
+        batches = Records(item, Reading(columns=("messages",), where=where))
         return [pair for batch in batches for pair in zip(batch.rows, batch.values)]
 
     assert kept("score >= 0.7 and when == '2024-01-31'") == [(2, {"messages": "b"})]

@@ -30,7 +30,7 @@ from lmshard.format.events import NOTES, BadRecord, is_bad
 from lmshard.format.layout import KindName
 from lmshard.inputs.batches import BrokenFile, Reading, RecordBatch, Unreachable, field_names
 from lmshard.inputs.discover import Finder
-from lmshard.inputs.input import Input, Unit
+from lmshard.inputs.input import Input
 from lmshard.inputs.records import Records
 from lmshard.options.commands import OPTIONS_OF_KIND, FindOptions
 
@@ -153,7 +153,7 @@ def _guessed_kind(item: Input, options: FindOptions) -> KindName:
     fields = _choice_fields(options)
     reading = Reading(None, telling_columns(fields), options.format, options.encoding, guessing=True)
     try:
-        return guess_kind(Records(item, Unit([item]), reading, peek=True).first_records(), fields)
+        return guess_kind(Records(item, reading, peek=True).first_records(), fields)
     except Unreachable:
         raise
     except BrokenFile:  # plain text, or a fault that reading will report with its line
@@ -175,7 +175,7 @@ class _TestFileReader:
         self._passages = passage_fields(self._choice, options.context_field)
 
     def read(self, item: Input) -> Iterator[TestRecord]:
-        records = Records(item, Unit([item]), self._reading())
+        records = Records(item, self._reading())
         for batch in records:
             self._format = records.format
             yield from self._records(batch)

@@ -32,7 +32,7 @@ from lmshard.format.manifest import (
 from lmshard.format.recipe import TokenizeRecipe, means_the_same
 from lmshard.inputs.batches import BrokenFile, RecordBatch, Unreachable
 from lmshard.inputs.discover import is_in_repository
-from lmshard.inputs.input import Input, Unit, entry_of, is_same, is_url
+from lmshard.inputs.input import Input, entry_of, is_same, is_url
 from lmshard.inputs.records import Records
 from lmshard.inputs.stream import local_version
 from lmshard.jobs.resume import Conflict, refuse_conflicts, stored_recipe
@@ -431,7 +431,7 @@ class Reencoder:
 
     def batches(self, item: Input) -> Iterator[RecordBatch]:
         reading = filtered_reading_of(self._recipe)
-        return iter(Records(item, Unit([item]), reading, replay=True))
+        return iter(Records(item, reading, replay=True))
 
     def encode(self, row: int, value: object) -> Encoded:
         return self._encoder.encode([row], [value], AuditedEngine(self._encoder.engine))

@@ -154,7 +154,7 @@ class EncodeUnit(Struct, frozen=True):
     duplicates: tuple[int, ...] = ()  # those of the unit's files that are not read
 
     def run(self, report: Report) -> UnitSummary:
-        sources = deque(Records(item, self.unit, self.reading) for item in self.unit.inputs)
+        sources = deque(Records(item, self.reading, self.unit) for item in self.unit.inputs)
 
         def in_turn() -> Iterator[Records]:
             """Leaves first in `sources` the one at which the reading stops."""
@@ -380,7 +380,7 @@ class EncodeInBlocks(Struct, frozen=True):
 
     def run(self, report: Report) -> UnitSummary:
         work = self.work
-        records = Records(work.unit.inputs[0], work.unit, work.reading)
+        records = Records(work.unit.inputs[0], work.reading, work.unit)
         try:
             text = records.json_lines()
         except BrokenFile as error:

@@ -128,7 +128,7 @@ class _Sampler:
 
     def _sample(self, item: Input, start: int, wanted: int | None) -> _Sample:
         began = time.perf_counter()
-        records = Records(item, Unit([item], start, item.size), self._reading)
+        records = Records(item, self._reading, Unit([item], start, item.size))
         tokens = documents = rows = 0
         try:
             for batch in records:

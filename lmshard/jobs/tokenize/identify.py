@@ -23,7 +23,7 @@ from lmshard.errors import LmshardError
 from lmshard.format.manifest import DigestEntry, InputEntry
 from lmshard.inputs.batches import BrokenFile, Reading, Unreachable
 from lmshard.inputs.http import shared_in
-from lmshard.inputs.input import Input, Unit, entry_of
+from lmshard.inputs.input import Input, entry_of
 from lmshard.inputs.records import Records
 from lmshard.runner.stages import Assignment, Stages
 from lmshard.runner.workspace import Report
@@ -121,7 +121,7 @@ class ScanInputs(Struct, frozen=True):
         digest, prefixes = Digest(), []
         pending, last = deque(rows), max(rows, default=0)
         try:
-            for batch in Records(item, Unit([item]), self.reading):
+            for batch in Records(item, self.reading):
                 while pending and batch.rows and pending[0] <= batch.rows[-1]:
                     count = bisect_right(batch.rows, pending.popleft())
                     prefixes.append(digest.then(Digest.of(batch.rows[:count], batch.values[:count])))

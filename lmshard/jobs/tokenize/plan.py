@@ -38,7 +38,7 @@ from lmshard.format.recipe import TokenizeRecipe
 from lmshard.inputs.batches import BrokenFile, Reading, RecordBatch, Unreachable
 from lmshard.inputs.discover import DeletedInputs, Finder, held_out_by_name, leftover_kind
 from lmshard.inputs.filter import LacksFields
-from lmshard.inputs.input import Input, Unit, entry_of, is_url
+from lmshard.inputs.input import Input, entry_of, is_url
 from lmshard.inputs.keep import MEND_FIELD, packed_fields
 from lmshard.inputs.records import Records
 from lmshard.jobs.resume import Request
@@ -319,7 +319,7 @@ def _check_where(inputs: list[Input], reading: Reading, observer: Observer) -> N
     item = next((item for item in inputs if item.size != 0), None)
     if item is None:
         return
-    records = Records(item, Unit([item]), reading, peek=True)
+    records = Records(item, reading, peek=True)
     assert records.filter
     try:
         for batch in records:
@@ -350,7 +350,7 @@ def _check_keep(inputs: list[Input], reading: Reading, observer: Observer) -> No
     is_all_read = len(tried) == len(inputs)
     for item in tried:
         try:
-            with closing(iter(Records(item, Unit([item]), reading, replay=True))) as batches:
+            with closing(iter(Records(item, reading, replay=True))) as batches:
                 for batch in itertools.islice(batches, 1):
                     _, types = packed_fields(batch, batch.rows, reading.keep, types)
                     columns = zip(reading.keep, batch.kept.columns) if batch.kept else ()
@@ -370,7 +370,7 @@ def _check_keep(inputs: list[Input], reading: Reading, observer: Observer) -> No
 def _first_kept_records(inputs: list[Input], reading: Reading) -> list[Any]:
     """Empty if none near the start of these inputs passes."""
     for item in inputs:
-        records = Records(item, Unit([item]), reading, replay=True)
+        records = Records(item, reading, replay=True)
         with suppress(BrokenFile):  # the run reports it
             for batch in records:
                 if batch.values:
@@ -446,7 +446,7 @@ def _guessed_kind(options: TokenizeOptions, inputs: list[Input], observer: Obser
     is_schema = False
     for item in itertools.islice(not_empty, _FILES_TO_GUESS_BY):
         try:
-            source = Records(item, Unit([item]), reading, peek=True)
+            source = Records(item, reading, peek=True)
             if records := source.first_records():
                 is_schema = source.format in ("parquet", "arrow")
                 break
@@ -541,7 +541,7 @@ def require_context_field(field: str, inputs: list[Input], reading: Reading) -> 
 def _records(inputs: list[Input], reading: Reading) -> Iterator[tuple[Input, int, dict[str, Any]]]:
     for item in inputs:
         try:
-            for batch in Records(item, Unit([item]), reading, replay=True):
+            for batch in Records(item, reading, replay=True):
                 for row, record in zip(batch.rows, batch.values):
                     yield item, row, record
         except Unreachable as error:
