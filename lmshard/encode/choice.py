@@ -351,14 +351,17 @@ def _index_of(answer: Any, choices: Choices, answer_as: str | None) -> int | Non
     Without `answer_as`, a string that is a label is that label, and any other number is an index.
     A letter cannot be taken for a number, so it is accepted among numbers too.
     """
-    if isinstance(answer, list) and len(answer) == 1:  # as in AGIEval
-        answer = answer[0]
+    answer = _unwrapped(answer)
     if not isinstance(answer, str | int | float):
         return None
     index = _unchecked_index(answer, choices, answer_as)
     if index is None or not 0 <= index < len(choices.texts) or choices.texts[index] is None:
         return None
     return index
+
+
+def _unwrapped(answer: Any) -> Any:
+    return answer[0] if isinstance(answer, list) and len(answer) == 1 else answer  # as in AGIEval
 
 
 def _unchecked_index(answer: str | float, choices: Choices, answer_as: str | None) -> int | None:
@@ -412,7 +415,7 @@ def _normalized(text: str) -> str:
 
 
 def _is_numeral(answer: Any) -> bool:
-    return _NUMERAL.fullmatch(str(answer).strip()) is not None
+    return _NUMERAL.fullmatch(str(_unwrapped(answer)).strip()) is not None
 
 
 def _expected_answer(choices: Choices, answer_as: str | None) -> str:

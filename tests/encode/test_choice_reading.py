@@ -30,6 +30,7 @@ def letters(data):
     [
         (quiz([0, 1, "B", "3", "2.0", "(A)", [1]]), "ABBDCAB", None),
         (quiz([1, 2, 3, 4]), "ABCD", "number"),
+        (quiz([[1], [2], [3], [4]]), "ABCD", "number"),
         (quiz([2], DIGITS), "B", "label"),
         (quiz(["2"], DIGITS) + quiz(["C"], {"text": TREES, "label": list("ABCD")}), "BC", None),
         (quiz([1, 0], DIGITS), "BA", None),
