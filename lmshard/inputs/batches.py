@@ -17,7 +17,7 @@ from lmshard.errors import LmshardError
 from lmshard.fields import MISSING, find_path, lookup
 from lmshard.format.events import Event
 
-MAX_RECORD_BYTES = 128 << 20
+MAX_RECORD_BYTES = 128 << 20  # parsed, a record that is all tiny lists takes 20 to 30 times its size in memory
 BATCH_BYTES = 1 << 20  # large enough that a batch's fixed costs vanish; more would only spill from the CPU's cache
 SURROGATE = re.compile("[\ud800-\udfff]")
 RECORD_OVERHEAD = 64  # counted for each record, which costs about that as a Python object however short it is

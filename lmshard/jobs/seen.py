@@ -25,10 +25,10 @@ def seen(path: str, list_path: str, step: int | None, state: str | None, warn: C
     items = list(items_of_file(list_path, "the list"))
     listed = checked_list(items)
     matches = matching_inputs(listed, list(today.sources.values()), warn)
-    if strangers := [source.name for source, inputs in matches.items() if source.content and not inputs]:
+    if unknown := [source.name for source, inputs in matches.items() if source.content and not inputs]:
         warn(
-            f"No source of the plan was made from {strangers[0]} as the list knows it, so its documents count as not "
-            f"served. That holds for {len(strangers):,} of the list's {len(matches):,} inputs."
+            f"No source of the plan was made from {unknown[0]} as the list knows it, so its documents count as not "
+            f"served. That holds for {len(unknown):,} of the list's {len(matches):,} inputs."
         )
     wanted = excluded_by(listed, matches, len(plan.sources))
     found = [_steps_of(plan, source, its, step) if its else {} for source, its in enumerate(wanted)]

@@ -98,4 +98,5 @@ class Cut:
 
 
 def _width(windows: int, step_rows: int) -> int:
+    """How many windows are open at once: a step's rows, or up to 64 times that if within a 1024th of the windows."""
     return max(step_rows, min(_STEPS_APART * step_rows, windows // _GROUPS_AN_EPOCH))

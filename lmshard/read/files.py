@@ -31,7 +31,7 @@ from lmshard.storage import Location
 from lmshard.storage.arrays import Items, LazyArray, Pending
 from lmshard.storage.location import FileInfo, Section, waiting_out_outages
 
-_LOOK_SECONDS = 0.001  # so that a loop that does nothing but read is not slowed
+_CHECK_SECONDS = 0.001  # so that a loop that does nothing but read is not slowed
 _STALE_SECONDS = 1  # a request that is unanswered after so long may be pausing between retries
 _STORE_CLOCK_SECONDS = 1  # a store rounds its times down to this
 
@@ -57,7 +57,7 @@ class Files:
         self._unusual_offsets: dict[str, int] = {}
         self._mapped: deque[Location] = deque()  # in the order in which they will be looked at again
         self._ever_mapped: set[str] = set()
-        self._looked = 0.0
+        self._last_check = 0.0
 
     # On opening
 
@@ -127,20 +127,20 @@ class Files:
             self._admit(file, None, info, time.monotonic(), data)
         return data
 
-    def look(self) -> None:
+    def check_next_map(self) -> None:
         """Check one mapped file, each in its turn.
 
         A map keeps the bytes of a file that is removed or replaced, but shows the new ones if it is written over, as
         `cp` does.
         """
-        if time.monotonic() - self._looked < _LOOK_SECONDS or not self._mapped:
+        if time.monotonic() - self._last_check < _CHECK_SECONDS or not self._mapped:
             return
         file = self._mapped[0]
         before, now = self._trusted.get(str(file)), file.info()
         if before and now and now.identity == before.identity and now.version != before.version:
-            self.content(file)  # if this raises, so will the next look
+            self.content(file)  # if this raises, so will the next call
         self._mapped.rotate(-1)
-        self._looked = time.monotonic()
+        self._last_check = time.monotonic()
 
     def _admit(
         self, file: Location, size: int | None, info: FileInfo | None, arrived: float, data: Array | None = None

@@ -46,7 +46,7 @@ class Search:
         self.advance()
 
     def advance(self) -> None:
-        """As far as the pages that have come allow."""
+        """As far as the pages that have arrived allow."""
         try:
             while self.entries is None and (self.waits_for is None or self.waits_for.has_come):
                 if self.waits_for:

@@ -72,15 +72,14 @@ class Mixture:
         return np.array(turns_in(0, len(self.weights)) + self.start, np.int64)
 
     def most_draws(self, positions: int) -> list[int]:
-        """For each source, a bound on its draws in so many positions on end: its share, rounded up at each node."""
+        """A bound on each source's draws in so many consecutive positions: its share, rounded up at each node."""
 
         def most(low: int, high: int, turns: int) -> list[int]:
             if high - low == 1:
                 return [turns]
             middle, rate = self._node(low, high)
-            return most(low, middle, -(-turns * rate // PHASE_END)) + most(
-                middle, high, turns - turns * rate // PHASE_END
-            )
+            most_left, most_right = -(-turns * rate // PHASE_END), turns - turns * rate // PHASE_END
+            return most(low, middle, most_left) + most(middle, high, most_right)
 
         return most(0, len(self.weights), positions)
 

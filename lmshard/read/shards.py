@@ -86,7 +86,7 @@ class ShardSet(ABC):
 
     def require_unchanged(self) -> None:
         """Called before each batch, so it must be quick. Raises if what is mapped has been written over."""
-        self._files.look()
+        self._files.check_next_map()
 
     def damaged_index(self, shard: Shard) -> LmshardError:
         return LmshardError(f"Shard {shard.number} of {self.root} has boundaries that do not fit its tokens. {RESTORE}")

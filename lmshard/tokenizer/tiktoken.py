@@ -276,6 +276,8 @@ _LLAMA4_NAMES = [
 _QWEN_NAMES = ["endoftext", "im_start", "im_end", *(f"extra_{number}" for number in range(205))]
 _CL100K_NAMES = ["endoftext", "fim_prefix", "fim_middle", "fim_suffix"]
 
+# Meta's Tokenizer.encode cuts a text every 400,000 characters, and within a run of over 25,000 spaces or non-spaces.
+# We give tiktoken's ids for the whole text.
 _LLAMA3 = _llama(patterns.LLAMA3, 128_000, _LLAMA3_NAMES)
 _LLAMA4 = _llama(patterns.O200K, 200_000, _LLAMA4_NAMES)
 _QWEN = _Settings(patterns.QWEN, _numbered(151_643, _QWEN_NAMES), eos_token=_END, nfc=True)

@@ -23,7 +23,7 @@ def versions(tokenize, tmp_path):
 
 @pytest.fixture(autouse=True)
 def look_before_every_batch(monkeypatch):
-    monkeypatch.setattr(files, "_LOOK_SECONDS", 0)
+    monkeypatch.setattr(files, "_CHECK_SECONDS", 0)
 
 
 def rows(loader):

@@ -1,9 +1,11 @@
 """Leave out documents that repeat another: all of them with --dedup, and in an append those that repeat validation.
 
-A document is known by a 128-bit hash of its tokens, which is all that every dataset stores of it. Documents are
-keyed in groups, and each group partitions its keys by range of digest. One task compares each range, and partitions its
-verdicts by group. The result does not depend on how the groups are cut. The driver handles slices and counts, and
-nothing for each document.
+A document is known by a 128-bit hash of its tokens, which is all that every dataset stores of it. The hash is XXH3,
+which is not cryptographic. Among a trillion documents, the chance that two are taken for one is about 1 in 10^15.
+
+Documents are keyed in groups, and each group partitions its keys by range of digest. One task compares each range, and
+partitions its verdicts by group. The result does not depend on how the groups are cut. The driver handles slices and
+counts, and nothing for each document.
 """
 
 import functools

@@ -482,10 +482,8 @@ class _BlockFeeder:
         for checkpoint in self._checkpoints.following(0):
             block, summary = _Block(self._joined.blocks, checkpoint.start), checkpoint.summary
             try:
-                if (
-                    _BlockText(self._text.head, self._cutter.block(checkpoint.stop - checkpoint.start)).digest()
-                    != checkpoint.digest
-                ):
+                text = _BlockText(self._text.head, self._cutter.block(checkpoint.stop - checkpoint.start))
+                if text.digest() != checkpoint.digest:
                     self._checkpoints.forget_from(checkpoint.start)
                     return False
             except BrokenFile as error:  # the checkpoints stay, since a connection may be all that failed

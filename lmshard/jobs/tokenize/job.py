@@ -19,14 +19,7 @@ from lmshard.encode.kinds import settings_of
 from lmshard.errors import LmshardError, PipeInterrupted
 from lmshard.format import layout
 from lmshard.format.events import count_bad, notice_of
-from lmshard.format.manifest import (
-    Contents,
-    InputEntry,
-    Manifest,
-    TokenizerEntry,
-    add_accounting,
-    read_manifest,
-)
+from lmshard.format.manifest import Contents, InputEntry, Manifest, TokenizerEntry, add_accounting, read_manifest
 from lmshard.format.recipe import TokenizeRecipe
 from lmshard.jobs.dataset import DatasetOutput, commit, commit_append
 from lmshard.jobs.resume import Outcome, open_base, run_plan

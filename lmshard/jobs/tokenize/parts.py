@@ -314,6 +314,10 @@ def total_tokens(slices: Iterable[Slice]) -> int:
     return sum(piece.tokens for piece in slices)
 
 
+def total_documents(slices: Iterable[Slice]) -> int:
+    return sum(piece.documents for piece in slices)
+
+
 def in_groups(slices: Iterable[Slice], most_slices: int = _GROUP_SLICES) -> Iterator[list[Slice]]:
     """As many as one task should read the indexes of."""
     group: list[Slice] = []
@@ -326,7 +330,3 @@ def in_groups(slices: Iterable[Slice], most_slices: int = _GROUP_SLICES) -> Iter
             group, documents = [], 0
     if group:
         yield group
-
-
-def total_documents(slices: Iterable[Slice]) -> int:
-    return sum(piece.documents for piece in slices)

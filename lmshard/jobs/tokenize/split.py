@@ -20,12 +20,7 @@ from lmshard.format.layout import Array, is_among
 from lmshard.format.manifest import Accounting, Manifest
 from lmshard.inputs.input import suggested_format
 from lmshard.jobs.tokenize.accounting import Corpus
-from lmshard.jobs.tokenize.dedup import (
-    Deduplicated,
-    OldShards,
-    deduplicate,
-    digests_of,
-)
+from lmshard.jobs.tokenize.dedup import Deduplicated, OldShards, deduplicate, digests_of
 from lmshard.jobs.tokenize.parts import (
     Gathered,
     Part,
@@ -46,7 +41,8 @@ from lmshard.storage import locate
 _SHORT_TOKENS = 1 << 29  # so few are sampled sooner than workers would start
 _LEAST_GROUPS = 64  # of a longer corpus, whose parts may have to come from the disk
 
-_SAMPLE = 1 << 15  # documents, about, in which copies are counted. A smaller corpus is counted exactly.
+# Copies are counted in about so many documents, to within about 2 percentage points. A smaller corpus is counted whole.
+_SAMPLE = 1 << 15
 _FEW_GROUPS = 4  # are read by the driver, sooner than a cluster would start a worker
 
 _NOTABLE_TOKENS = 10_000  # a small corpus overshoots its validation target by less, with any ordinary document
@@ -103,9 +99,8 @@ def make_splits(plan: TokenizePlan, corpus: Corpus, old: Manifest | None, store:
             "files, and pass --overwrite."
         )
     division = _divide(plan, kept, store, stages)
-    if (
-        is_from_head and division.train and division.val and not division.is_cut
-    ):  # only now is it known which copies are of validation
+    if is_from_head and division.train and division.val and not division.is_cut:
+        # Only now is it known which copies are of validation.
         kept = without_copies("dedup-head", _head_with_copies(store, corpus.train, division.val))
         division = _Division(kept.train, kept.val)
     return Splits(division.train, division.val, _with_cut(kept.accounting, division), None)
@@ -280,7 +275,7 @@ def _split_sample(store: PartStore, slices: list[Slice], target: int, stages: St
 def _find_candidates(store: PartStore, groups: list[list[Slice]], target: int, stages: Stages) -> list[Candidates]:
     """Enough to meet the target. In the rare case that a bound is too low, one four times as high is tried."""
     tokens = sum(map(total_tokens, groups))
-    documents = sum(piece.documents for group in groups for piece in group)
+    documents = sum(map(total_documents, groups))
     share = target / tokens
     share += 0.1 * share + 8 * (share / documents) ** 0.5 + 32 / documents  # a margin for chance and uneven lengths
     for attempt in itertools.count():
