@@ -53,7 +53,7 @@ def logged_table(inputs: Sequence[str], listed: Iterable[str] = ()) -> LoggedTab
     parents |= {os.path.realpath(parent) for parent in parents if not is_url(parent)}
     folders = {folder for parent in parents for folder in _folders_above(f"{parent}/")}
     logs = [f"{folder}/{log}" for folder in sorted(folders) if _can_be_listed(folder) for log in _LOG_FOLDERS]
-    found = locate(logs[0]).at_once(_files_in, logs) if logs else []
+    found = locate(logs[0]).map_concurrently(_files_in, logs) if logs else []
     for name in (*listed, *(name for names in found for name in names)):
         if (match := _LOG_FILE.match(name)) and match["table"] in folders:
             return LoggedTable(match["table"], _LOG_FOLDERS[match["log"]])

@@ -158,7 +158,7 @@ def _list_objects(url: str) -> list[Input]:
         name = f"{scheme}://{address.partition('://')[2]}"
         return info and remote_input(name, info.size, _object_version(name, info))
 
-    return list(filter(None, root.at_once(described, sorted(found))))
+    return list(filter(None, root.map_concurrently(described, sorted(found))))
 
 
 def _match_objects(folder: RemoteLocation, names: list[str], is_glob: bool = False) -> dict[str, ObjectInfo]:
@@ -176,7 +176,9 @@ def _match_objects(folder: RemoteLocation, names: list[str], is_glob: bool = Fal
         return _match_objects(folder / name, rest, is_glob)
     if not rest:
         return {f"{folder}/{each}": files[each] for each in ([name] if name in files else fnmatch.filter(files, name))}
-    matches = folder.at_once(lambda each: _match_objects(folder / each, rest, True), fnmatch.filter(folders, name))
+    matches = folder.map_concurrently(
+        lambda each: _match_objects(folder / each, rest, True), fnmatch.filter(folders, name)
+    )
     return {address: info for some in matches for address, info in some.items()}
 
 

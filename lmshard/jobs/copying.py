@@ -72,7 +72,7 @@ def laid_end_to_end(entries: Array, start: int = 0, columns: tuple[str, str] = (
     return moved
 
 
-def at_hand(array: Items, entries: Array) -> tuple[Array, Array, Array]:
+def load_documents(array: Items, entries: Array) -> tuple[Array, Array, Array]:
     """An array in memory or mapped, and where these documents of `array` start and end in it. Only they are read."""
     if isinstance(array, np.ndarray):
         return array, entries["start"], entries["end"]
@@ -136,7 +136,7 @@ def check_shards(root: Location, shards: list[ShardEntry], stages: Stages, here:
         weight = sum(info.size for info in infos)
         return Assignment(CheckShard(root.pinned, checksums, shard["tokens"]), weight, key, here=here)
 
-    for _ in stages.run("check", root.at_once(assignment, shards), type(None)):
+    for _ in stages.run("check", root.map_concurrently(assignment, shards), type(None)):
         pass
 
 

@@ -180,7 +180,7 @@ class _ExportOutput(Output):
     def _versions(self) -> dict[str, object]:
         """To notice a change without reading the files a second time."""
         names = self.present()
-        infos = self.root.at_once(lambda name: (self.root / name).info(), names)
+        infos = self.root.map_concurrently(lambda name: (self.root / name).info(), names)
         return {name: info and info.version for name, info in zip(names, infos)}
 
 

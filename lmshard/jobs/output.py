@@ -249,5 +249,5 @@ def _move_files(staged: Mapping[str, Location], names: list[str], root: Location
             source.move_to(target)
 
     (root / folder).make_folder()
-    root.at_once(move, names)
+    root.map_concurrently(move, names)
     (root / folder).flush()

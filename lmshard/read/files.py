@@ -232,7 +232,7 @@ class _ProbedArray(LazyArray):
     def _check(self, items: Array) -> None:
         if not items[-1:].all():
             end = self._end
-            if end is None or (not end.has_come and time.monotonic() > self._asked + _STALE_SECONDS):
+            if end is None or (not end.is_ready and time.monotonic() > self._asked + _STALE_SECONDS):
                 end = self._request_end()
             require_probed_end(self._file, end.items(), self._probe)
 
@@ -242,8 +242,8 @@ class _CheckedItems(NamedTuple):
     check: Callable[[Array], None]
 
     @property
-    def has_come(self) -> bool:
-        return self.pending.has_come
+    def is_ready(self) -> bool:
+        return self.pending.is_ready
 
     def items(self) -> Array:
         self.check(items := self.pending.items())

@@ -39,7 +39,7 @@ _NUMBERED = re.compile(r"(.*?)(\d+)\.bin")
 def sampled_digest(file: Location, size: int) -> str:
     """What stands in for a checksum: a digest of a few stretches of a file, from its start to its end."""
     starts = np.linspace(0, max(0, size - _SAMPLE_BYTES), _SAMPLES, dtype=np.int64).tolist()
-    stretches = file.at_once(lambda start: file.read(start, start + _SAMPLE_BYTES), starts)
+    stretches = file.map_concurrently(lambda start: file.read(start, start + _SAMPLE_BYTES), starts)
     return hashlib.sha256(b"".join(stretches)).hexdigest()
 
 
@@ -104,8 +104,8 @@ class _PendingEntries:
         self._entries: Array | None = None
 
     @property
-    def has_come(self) -> bool:
-        return self._sequences.has_come and self._ask_for_offsets().has_come
+    def is_ready(self) -> bool:
+        return self._sequences.is_ready and self._ask_for_offsets().is_ready
 
     def items(self) -> Array:
         if self._entries is None:
@@ -276,7 +276,7 @@ class LlmcShards(ShardSet):
         if names:
             self._read_header(names[0])  # so that other .bin files are refused before all are fetched
         root.download(names)
-        files = [file for file in root.at_once(self._read_header, names) if file.header.tokens]
+        files = [file for file in root.map_concurrently(self._read_header, names) if file.header.tokens]
         if not files:
             raise LmshardError(f"{root} holds no tokens for training or validation. Name another folder.")
         self.dtype = files[0].header.dtype

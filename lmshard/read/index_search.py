@@ -48,7 +48,7 @@ class Search:
     def advance(self) -> None:
         """As far as the pages that have arrived allow."""
         try:
-            while self.entries is None and (self.waits_for is None or self.waits_for.has_come):
+            while self.entries is None and (self.waits_for is None or self.waits_for.is_ready):
                 if self.waits_for:
                     self.waits_for.items()  # a failure must not pass through the generator, which it would end
                 self.waits_for = next(self._steps)
@@ -62,7 +62,7 @@ def finish(searches: Sequence[Search], others: Sequence[Search] = ()) -> None:
         while page := search.waits_for:
             page.items()
             for each in itertools.chain(searches, others):
-                if each.waits_for and each.waits_for.has_come:
+                if each.waits_for and each.waits_for.is_ready:
                     each.advance()
 
 

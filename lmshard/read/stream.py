@@ -202,7 +202,7 @@ class Stream:
             _budget.add(self, number, file.nbytes, is_optional=stored is not None)
         return file
 
-    def let_go(self, number: int) -> None:
+    def release(self, number: int) -> None:
         """The file stays mapped only for as long as a caller holds a view of it."""
         self._files.pop(number, None)
         self._buffers.pop(number, None)
@@ -240,7 +240,7 @@ class _MapBudget:
                 oldest = (self._optional or self._needed).popleft()
                 self._bytes -= oldest.size
                 if (its_owner := oldest.owner()) is not None:
-                    its_owner.let_go(oldest.number)
+                    its_owner.release(oldest.number)
 
     def _note_orphans(self, _: object) -> None:
         """The collector may call this while the lock is held."""

@@ -108,7 +108,7 @@ class Stages:
         results = self._earlier_results(stage, tasks, result_type, retry)
         pending = [task for task in tasks if task.key not in results]
         here = {task.key for task, assignment in zip(tasks, assignments) if assignment.here}
-        pace = report_seconds(folder, self._most_at_once(len(pending)))
+        pace = report_seconds(folder, self._concurrency(len(pending)))
         progress = _StageProgress(folder, stage, tasks, pending, self.observer, pace)
         failed = True
         try:
@@ -132,7 +132,7 @@ class Stages:
         finally:
             self.observer.end(failed)
 
-    def _most_at_once(self, tasks: int) -> int:
+    def _concurrency(self, tasks: int) -> int:
         if self.executor.shares_memory:
             return min(tasks, self.workers)
         return tasks  # a cluster may have room for all of them
@@ -153,7 +153,7 @@ class Stages:
                 results[task.key] = result
                 free_inputs(task)
 
-        receipts.at_once(reuse, (task for task in tasks if task.key in done))
+        receipts.map_concurrently(reuse, (task for task in tasks if task.key in done))
         return results
 
     def _completions(self, pending: list[Task], here: set[str], pace: float) -> Completions:

@@ -137,10 +137,10 @@ class Report:
                 self._file.remove()
 
 
-def report_seconds(folder: Location, at_once: int) -> float:
+def report_seconds(folder: Location, concurrency: int) -> float:
     """The time between one task's reports, when so many tasks may be running."""
     shortest = _SHORTEST_REMOTE_REPORT_SECONDS if folder.is_remote else _SHORTEST_REPORT_SECONDS
-    return min(_LONGEST_REPORT_SECONDS, max(shortest, at_once / _REPORTS_A_SECOND))
+    return min(_LONGEST_REPORT_SECONDS, max(shortest, concurrency / _REPORTS_A_SECOND))
 
 
 def receipts_folder(folder: Location, stage: str) -> Location:
@@ -204,7 +204,7 @@ def running(folder: Location, stage: str) -> dict[str, TaskProgress]:
 
     names = (name.rpartition(".") for name in (folder / RUNNING).names())
     keys = [key for its_stage, _, key in names if its_stage == stage]
-    return {key: progress for key, progress in zip(keys, folder.at_once(progress_of, keys)) if progress}
+    return {key: progress for key, progress in zip(keys, folder.map_concurrently(progress_of, keys)) if progress}
 
 
 # The job's record, and its folder.

@@ -26,7 +26,7 @@ class Pending(Protocol):
     """Some items that are on their way."""
 
     @property
-    def has_come(self) -> bool: ...
+    def is_ready(self) -> bool: ...
 
     def items(self) -> Array: ...
 
@@ -156,8 +156,8 @@ def in_memory(arrays: Sequence[Items], ranges: Ranges) -> tuple[list[Array], Ran
         return array.request(int(request.starts[0]), int(request.ends.max()))
 
     largest = max(int(request.ends[-1] - request.starts[0]) for request in requests) * dtype.itemsize
-    at_once = min(_MOST_AHEAD, max(REQUESTS_AHEAD, REQUESTS_AHEAD * REQUEST_BYTES // largest))
-    for request, pending in zip(requests, ahead(map(begin, requests), at_once)):
+    concurrency = min(_MOST_AHEAD, max(REQUESTS_AHEAD, REQUESTS_AHEAD * REQUEST_BYTES // largest))
+    for request, pending in zip(requests, ahead(map(begin, requests), concurrency)):
         local.append(_without_gaps(pending.items(), request))
 
     lengths = wanted.ends - wanted.starts

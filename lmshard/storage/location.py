@@ -115,7 +115,7 @@ class Location(ABC):
         """The one address that all names of this place share."""
         return self
 
-    def at_once(self, work: Callable[[T], R], items: Iterable[T], most: int = 32) -> list[R]:
+    def map_concurrently(self, work: Callable[[T], R], items: Iterable[T], most: int = 32) -> list[R]:
         """The result for each item, of work that mostly waits for this store. Up to `most` wait together."""
         return [work(item) for item in items]
 

@@ -105,7 +105,7 @@ class RemoteLocation(Location):
     def _ask(self, verb: str, *arguments: object) -> Any:
         return ask(self._request(verb, *arguments))
 
-    def at_once(self, work: Callable[[T], R], items: Iterable[T], most: int = 32) -> list[R]:
+    def map_concurrently(self, work: Callable[[T], R], items: Iterable[T], most: int = 32) -> list[R]:
         context = contextvars.copy_context()
         waiting = iter(items)
         results = []
@@ -150,7 +150,7 @@ class RemoteLocation(Location):
             with suppress(Denied):  # a reader need not be allowed to list
                 files, _ = self.listing()
                 return [files[name].file_info if name in files else None for name in names]
-        return self.at_once(lambda name: (self / name).info(), names) if len(names) <= _MOST_ASKED_FOR else []
+        return self.map_concurrently(lambda name: (self / name).info(), names) if len(names) <= _MOST_ASKED_FOR else []
 
     def is_folder(self) -> bool:
         return any(self.listing())
@@ -302,7 +302,7 @@ class _PendingItems:
         self._items: Array | None = None
 
     @property
-    def has_come(self) -> bool:
+    def is_ready(self) -> bool:
         return self._future.answer is not None
 
     def items(self) -> Array:

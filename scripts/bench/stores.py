@@ -44,7 +44,9 @@ def serving(bench: Bench) -> Iterator[Minio]:
 def uploaded(folder: Path) -> str:
     target = locate(f"{BUCKET}/{folder.name}")
     files = sorted(file for file in folder.rglob("*") if file.is_file())
-    target.at_once(lambda file: (target / str(file.relative_to(folder))).write(file.read_bytes()), files, most=4)
+    target.map_concurrently(
+        lambda file: (target / str(file.relative_to(folder))).write(file.read_bytes()), files, most=4
+    )
     return str(target)
 
 

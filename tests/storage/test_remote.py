@@ -30,7 +30,7 @@ class Served(LazyArray):
     def request(self, start, stop):
         assert 0 <= start < min(stop, len(self))
         self.requests += 1
-        return SimpleNamespace(has_come=True, items=lambda: self.items[start:stop])
+        return SimpleNamespace(is_ready=True, items=lambda: self.items[start:stop])
 
 
 @pytest.fixture

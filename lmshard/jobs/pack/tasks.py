@@ -121,7 +121,7 @@ class PlanGroup(Struct, frozen=True):
         split = self.source.open()
         entries = split.entries(self.first, self.last)
         for number, _, _ in split.index.spans(self.first, self.last):
-            split.index.let_go(number)  # or the index of every group so far would stay resident
+            split.index.release(number)  # or the index of every group so far would stay resident
         return entries
 
     def _trained_loss(self, entries: Array, is_excluded: Array) -> TrainedLoss:

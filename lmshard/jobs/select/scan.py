@@ -17,7 +17,7 @@ from lmshard.format.layout import Array
 from lmshard.format.manifest import Manifest, shard_entry, state_with_checksum
 from lmshard.format.writing import require_checksum, write_array
 from lmshard.inputs.keep import pack_values
-from lmshard.jobs.copying import ExcludedFile, at_hand
+from lmshard.jobs.copying import ExcludedFile, load_documents
 from lmshard.jobs.tokenize.dedup import DigestTable, digests_of
 from lmshard.jobs.tokenize.parts import Borrowed, Part, PartStore, Slice, finish_part
 from lmshard.read.dataset import Dataset
@@ -100,7 +100,7 @@ class ScanDocuments(Struct, frozen=True):
                 leave_out("filtered", ~dataset.fields.passing(split, first, last, self.where)[chosen])
             except ConditionError as error:
                 return Scanned(fault=str(error))
-        digests = digests_of(*at_hand(split.tokens.unread(at), entries[chosen]))
+        digests = digests_of(*load_documents(split.tokens.unread(at), entries[chosen]))
         if self.validation:
             is_copy = self.validation.holds(digests)
             leave_out("in_validation", is_copy)
@@ -153,6 +153,8 @@ class DigestSlices(Struct, frozen=True):
 
     def run(self, report: Report) -> int:
         parts = ((Part(self.store, piece.part), piece) for piece in self.slices)
-        table = np.unique(np.concatenate([digests_of(*at_hand(part.tokens, part.entries(it))) for part, it in parts]))
+        table = np.unique(
+            np.concatenate([digests_of(*load_documents(part.tokens, part.entries(it))) for part, it in parts])
+        )
         write_array(locate(self.target), table.dtype, table.shape, [table])
         return len(table)

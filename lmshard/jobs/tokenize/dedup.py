@@ -25,7 +25,7 @@ from lmshard.format.events import NOTES, Event
 from lmshard.format.layout import Array, KindName, is_among
 from lmshard.format.manifest import Accounting, Manifest, ShardEntry, add_accounting
 from lmshard.format.writing import check_shard, write_array
-from lmshard.jobs.copying import at_hand
+from lmshard.jobs.copying import load_documents
 from lmshard.jobs.tokenize.parts import KeptFlags, Part, PartStore, Slice, record_starts, total_tokens
 from lmshard.options.commands import Sizes
 from lmshard.runner.stages import Assignment, Stages
@@ -221,9 +221,11 @@ def _keys_of(tokens: Items, mask: Items | None, index: Array) -> Array:
     keys = np.zeros(len(index), _KEY)
     for first in range(0, len(index), _DOCUMENTS_AT_ONCE):
         some = slice(first, first + _DOCUMENTS_AT_ONCE)
-        keys["high"][some], keys["low"][some] = digests_of(*at_hand(tokens, index[some])).view("<u8").reshape(-1, 2).T
+        keys["high"][some], keys["low"][some] = (
+            digests_of(*load_documents(tokens, index[some])).view("<u8").reshape(-1, 2).T
+        )
         if mask is not None:
-            keys["mask"][some] = digests_of(*at_hand(mask, index[some])).view("<u8")[::2]
+            keys["mask"][some] = digests_of(*load_documents(mask, index[some])).view("<u8")[::2]
     return keys
 
 
@@ -275,7 +277,7 @@ def _read_partition(store: PartStore, names: Iterable[str], reader: int, dtype: 
         start, stop = np.frombuffer(file.read(reader * _EDGE.itemsize, (reader + 2) * _EDGE.itemsize), _EDGE).tolist()
         return np.frombuffer(file.read(start, stop) if stop > start else b"", dtype)
 
-    return locate(store.folder).at_once(read, names)
+    return locate(store.folder).map_concurrently(read, names)
 
 
 # The three tasks: key a group of documents, compare a share of all keys, and filter a group.

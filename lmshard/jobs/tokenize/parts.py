@@ -140,7 +140,7 @@ class _AllTrained(LazyArray):
     """The mask of a text."""
 
     dtype = np.dtype(bool)
-    has_come = True
+    is_ready = True
 
     def __init__(self, length: int) -> None:
         self._length = length
@@ -266,7 +266,7 @@ class Gathered(NamedTuple):
             done_with(part.unread_index)  # its map lasts as long as the tokens are held
             return part.tokens, part.mask, part.fields, entries
 
-        found = locate(store.folder).at_once(read, range(len(names)), most=_PARTS_AT_ONCE)
+        found = locate(store.folder).map_concurrently(read, range(len(names)), most=_PARTS_AT_ONCE)
         tokens, masks, fields, entries = (list(each) for each in zip(*found)) if found else ([], [], [], [])
         return cls(
             tokens,

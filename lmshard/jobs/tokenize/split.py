@@ -251,7 +251,7 @@ def _split_sample(store: PartStore, slices: list[Slice], target: int, stages: St
     is_short = total_tokens(slices) <= _SHORT_TOKENS
     groups = list(in_groups(slices) if is_short else in_groups(slices, math.ceil(len(slices) / _LEAST_GROUPS)))
     found = _find_candidates(store, groups, target, stages)
-    hashed = locate(store.folder).at_once(lambda candidates: _Hashed.read(store, candidates), found)
+    hashed = locate(store.folder).map_concurrently(lambda candidates: _Hashed.read(store, candidates), found)
     every = _Hashed(*map(np.concatenate, zip(*hashed)))
     threshold, exception = _threshold(every, target, total_tokens(slices))
     division = _Division([], [])
@@ -361,7 +361,9 @@ class SampleHashes(Struct, frozen=True):
             first = Origin(*shared[["file", "row"]][0].item()) if len(shared) else None
             return Sampled(len(entries), len(low), np.unique(low).tolist(), len(shared), first)
 
-        return Sampled.joined(locate(self.store.folder).at_once(sample, self.slices, most=1 if self.per_turn else 8))
+        return Sampled.joined(
+            locate(self.store.folder).map_concurrently(sample, self.slices, most=1 if self.per_turn else 8)
+        )
 
     def _entries(self, piece: Slice) -> Array:
         part = Part(self.store, piece.part)
