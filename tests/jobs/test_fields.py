@@ -197,7 +197,7 @@ def test_a_table_mixes_no_old_values_with_new_ones(web, records, tmp_path):
     assert web.documents()[0].fields
     scores = write_jsonl(tmp_path / "scores.jsonl", [{"id": record["id"], "score": "new"} for record in records])
     run("annotate", web.path, scores, "--on", "id", "--overwrite")
-    assert set(web.table()["score"].to_pylist()) == {"new"}
+    assert set(web.fields.table(web.split("train"))["score"].to_pylist()) == {"new"}  # web.table() lists them anew
 
 
 def test_fields_are_taken_a_row_group_at_a_time(web, monkeypatch):
