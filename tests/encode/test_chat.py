@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tokenizers import AddedToken, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import lmshard
@@ -239,6 +240,31 @@ def test_a_template_with_no_stop_token_is_refused(chat, tokenize, source, flags,
     assert cause in message
     assert "--no-eos" in message
     assert not tokenize.out.exists()
+
+
+@pytest.fixture
+def early_llama(tiny, tmp_path):
+    """Its <end> is a token only after a space."""
+
+    def edit(tokenizer):
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("_"), normalizers.Replace(" ", "_")])
+        tokenizer.add_tokens([AddedToken("<end>", special=True, normalized=True)])
+
+    return edited(tiny, tmp_path / "early.json", edit)
+
+
+def test_a_stop_token_that_the_tokenizer_takes_for_text_is_refused(chat, early_llama):
+    records = [{"messages": turns("a", "b")}]
+    assert "Write a space" in chat(records, plain_template("<end>"), "--tokenizer", early_llama, fails=True)
+    data = chat(records, plain_template(" <end>"), "--tokenizer", early_llama)
+    assert data.tokenizer.token_to_id("<end>") in data.documents()[0].tokens[data.documents()[0].loss_mask]
+
+
+def test_a_control_token_that_does_not_match_is_spelled_as_the_reference_does(chat, early_llama):
+    source = plain_template(" <end>").replace("{% endfor %}", "x<end>{% endfor %}")
+    data = chat([{"messages": turns("a<end>", "b")}], source, "--tokenizer", early_llama)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(early_llama), chat_template=source)
+    assert ids(data) == [tokenizer.apply_chat_template(turns("a<end>", "b"), return_dict=True)["input_ids"]]
 
 
 def test_no_eos_accepts_a_template_with_no_stop_token(tokenize, tmp_path):

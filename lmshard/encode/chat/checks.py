@@ -1,9 +1,11 @@
 """Check, before any record is read, that a template and a tokenizer were made for each other."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import msgspec
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
@@ -39,10 +41,15 @@ def require_stop_token(chat: ChatSettings, tokenizer: Description) -> None:
     for _, source in chat.templates:
         with probing():
             dialect = Dialect(ChatTemplate(source, dict(chat.variables), chat.now))
-            endings = [ending.strip() for ending in _answer_endings(dialect, chat, tokens)]
-        if not endings or any(token in ending for ending in endings for token in tokens):
+            written = _answer_endings(dialect, chat, tokens)
+        endings = [ending.strip() for ending in written]
+        spelled = [token for token in tokens if any(token in ending for ending in endings)]
+        if not endings or (spelled and _is_matched(spelled, written, tokenizer)):
             continue
-        if not endings[-1]:
+        if spelled:
+            cause = f"writes {spelled[0]!r:.60} right after an answer, where this tokenizer takes it for plain text"
+            remedy = 'Write a space before it, or set its "normalized" and "single_word" to false in tokenizer.json'
+        elif not endings[-1]:
             cause = "puts no token at the end of an answer"
             remedy = "Write {{ eos_token }} after each answer, within its loop over the messages, and check --eos-token"
         elif _has_one_id(endings[-1], tokenizer):
@@ -74,6 +81,18 @@ def _answer_endings(dialect: Dialect, chat: ChatSettings, tokens: list[str]) -> 
         document.text[start:end].partition(PROBE_TEXTS[n]) for n in PROBE_ANSWERS for start, end in document.spans
     )
     return [after.partition(PROBE_TEXTS[2])[0] for _, answer, after in splits if answer]
+
+
+def _is_matched(tokens: list[str], endings: list[str], tokenizer: Description) -> bool:
+    """Whether one of them becomes its id after an answer. In early Llama files, only one that follows a space does."""
+    parts = msgspec.json.decode(tokenizer.text, type=dict[str, msgspec.Raw])
+    flags = ["single_word", "normalized"] if bytes(parts["normalizer"]) != b"null" else ["single_word"]
+    added = msgspec.json.decode(parts["added_tokens"])
+    if not any(token[flag] for token in added for flag in flags if token["content"] in tokens):
+        return True  # which spares loading it
+    reference = Tokenizer.from_str(tokenizer.text)
+    found = (reference.encode(f"Yes.{ending}", add_special_tokens=False).ids for ending in endings)
+    return not {tokenizer.known_ids[token] for token in tokens}.isdisjoint(itertools.chain.from_iterable(found))
 
 
 def _has_one_id(text: str, tokenizer: Description) -> bool:

@@ -241,9 +241,20 @@ class ControlTokens:
     def encode(self, escaped: str) -> tuple[Array, Array]:
         """The ids and character offsets of a rendering in which only the template's control tokens are tokens."""
         tokenizer, aliases, real_ids = self._aliased
-        text = self._pattern.sub(lambda match: aliases[match[0]], escaped).translate(self._originals)
-        ids, offsets = self._engine.encode_with_offsets(text, tokenizer)
-        return np.fromiter((real_ids.get(number, number) for number in ids.data), np.uint32, len(ids)), offsets
+        known = {match.start() for match in self._pattern.finditer(escaped)}
+
+        def alias_of(match: re.Match[str]) -> str:
+            return aliases[match[0]] if match.start() in known else match[0]
+
+        while True:
+            text = self._pattern.sub(alias_of, escaped).translate(self._originals)
+            ids, offsets = self._engine.encode_with_offsets(text, tokenizer)
+            # A token's flags can keep it from matching where it stands. It is then text, and must be spelled again.
+            matched = offsets[np.isin(ids, list(real_ids))].tolist()
+            still_known = known & {at for start, end in matched for at in range(start, end)}
+            if still_known == known:
+                return np.fromiter((real_ids.get(number, number) for number in ids.data), np.uint32, len(ids)), offsets
+            known = still_known
 
     @cached_property
     def _aliased(self) -> _AliasedTokenizer:
