@@ -94,7 +94,7 @@ class _MegatronIndex(LazyArray):
 
 
 class _PendingEntries:
-    """Two requests, of which the second is sent when the first has come."""
+    """Two requests, of which the second is sent when the first is answered."""
 
     def __init__(self, index: _MegatronIndex, first: int, last: int) -> None:
         self._index = index

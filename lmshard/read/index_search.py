@@ -58,7 +58,7 @@ class Search:
 
 def finish(searches: Sequence[Search], others: Sequence[Search] = ()) -> None:
     """Wait until `searches` have ended, and keep the `others` going meanwhile."""
-    for search in reversed(searches):  # when the last one's page has come, most of the others' have too
+    for search in reversed(searches):  # when the last one's page is ready, most of the others' are too
         while page := search.waits_for:
             page.items()
             for each in itertools.chain(searches, others):

@@ -117,7 +117,7 @@ class Stream:
         began = time.perf_counter()
         edges, buffers = self.edges, self._buffers
         pieces: list[Any] = []
-        others: dict[int, Span] = {}  # that are not at hand in a map, by their index among the pieces
+        others: dict[int, Span] = {}  # that are not in a map, by their index among the pieces
         for start in starts:
             number = bisect_right(edges, start) - 1
             low = start - edges[number]
@@ -215,7 +215,7 @@ class _Mapped(NamedTuple):
 
 
 class _MapBudget:
-    """Lets go of maps when the process has too many.
+    """Releases maps when the process has too many.
 
     The first to go are the maps that their owners can do without. Among equals, the oldest goes.
     """
