@@ -121,16 +121,17 @@ class Stream:
         for start in starts:
             number = bisect_right(edges, start) - 1
             low = start - edges[number]
-            if start + width > edges[number + 1]:
+            piece = buffers.get(number, b"")[low : low + width]
+            if len(piece) == width:
+                pieces.append(piece)
+            elif start + width <= edges[number + 1]:
+                others[len(pieces)] = number, low, low + width
+                pieces.append(b"")
+            else:
                 for span in self.spans(start, start + width):
                     others[len(pieces)] = span
                     pieces.append(b"")
                 pieces.append(bytes(max(0, start + width - len(self)) * self.dtype.itemsize))
-            elif buffer := buffers.get(number):
-                pieces.append(buffer[low : low + width])
-            else:
-                others[len(pieces)] = number, low, low + width
-                pieces.append(b"")
         if self._is_cold:
             for piece in pieces:
                 if isinstance(piece, memoryview):
