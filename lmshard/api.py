@@ -188,6 +188,8 @@ def _options(command: type[_T], /, **given: Any) -> _T:
     for name in given:
         if name not in known:
             hint = did_you_mean(name, known, likeness=0.7)
+            if name.startswith("no_") and name[3:] in known and isinstance(known[name[3:]].value, Switch):
+                hint = f"Pass {name[3:]}=False."
             raise TypeError(f"{command.command_name()}() got an unexpected keyword argument {name!r}. {hint}".strip())
     with _errors_with_keywords(command):
         return gather(command, _plain(given), lambda message: warn(_with_keywords(message, command)))
@@ -224,7 +226,7 @@ def _perform_on_inputs(command: type[_J], /, **given: Any) -> tuple[_J, Result]:
     chunks: Iterable[bytes] = ()
     if command is TokenizeOptions and "inputs" in data and not data["inputs"].has_length:
         chunks = data.pop("inputs").chunks()
-    with ExitStack() as stack:
+    with memory.remedy_for_texts(given.get(name) for name in _INPUT_KEYWORDS), ExitStack() as stack:
         files = {name: stack.enter_context(tempfile.TemporaryFile(dir=_disk_of(options))) for name in data}
         copies: Any = {name: _copy(data[name], file, options.quiet) for name, file in files.items()}
         descriptors = [file.fileno() for file in files.values()]

@@ -259,7 +259,7 @@ class Finder:
         else:
             found = self._glob(path)
         if not found and not self.deleted.pass_over(path):
-            raise LmshardError(f"No data files match {text}. Check the path, or say what they hold with --format.")
+            raise LmshardError(f"No data files match {text:.300}. Check the path, or say what they hold with --format.")
         self._refuse_logged_table(found)
         return _listed(found)
 

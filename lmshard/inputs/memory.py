@@ -13,10 +13,11 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from io import IOBase
 from typing import IO, TYPE_CHECKING, Any
 
-from lmshard.errors import LmshardError, brief
+from lmshard.errors import LmshardError, brief, clean
 
 if TYPE_CHECKING:
     from lmshard.inputs.input import Input
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _ARGUMENT = re.compile(r"(?P<name><\w+( (?P<digest>\w+))?>\.(jsonl|parquet))(?(digest)@(?P<descriptor>\d+))")
 _URL = re.compile(r"@?\w+://")
 _NAMES_TRIED, _LONGEST_NAME = 100, 400
+_AS_RECORDS = "If these are texts, give them as records: [{'text': text} for text in texts]."
 _CHUNK_BYTES = 1 << 18
 _GROUP_BYTES, _GROUP_ROWS = 16 << 20, 10_000  # in a row group of the copy
 
@@ -88,7 +90,11 @@ def names_or_data(given: Any, may_be_deleted: bool = False) -> Any:
         return Data(given, given if given.format["type"] == "custom" else None, length)
     if hasattr(given, "columns"):  # of pandas, polars or pyarrow
         return Data(given, None, length)
-    if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping | set | frozenset | IOBase):
+    if isinstance(given, Mapping):
+        raise LmshardError(
+            "A value of type dict is no input. Give a list of names or records, or for columns, pyarrow.table(columns)."
+        )
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes | set | frozenset | IOBase):
         return given
     rest = iter(given)
     if not (firsts := list(itertools.islice(rest, 1))):
@@ -126,9 +132,21 @@ def _refuse_text(name: Any) -> Any:
     if not isinstance(name, str) or not re.search(r"\s", name) or _URL.match(name) or _exists(name):
         return name
     raise LmshardError(
-        f"{name[:80]!r} does not exist. Strings are taken for paths if the first could be one. If these are texts, "
-        "give them as records: [{'text': text} for text in texts]."
+        f"{name[:80]!r} does not exist. Strings are taken for paths if the first could be one. {_AS_RECORDS}"
     )
+
+
+@contextmanager
+def remedy_for_texts(inputs: Iterable[Any]) -> Iterator[None]:
+    """Adds it to an error that quotes a string which `names_or_data` took for a name, and which may be a text."""
+    try:
+        yield
+    except LmshardError as error:
+        names = (name for each in inputs if isinstance(each, list) for name in each[:_NAMES_TRIED])
+        quoted = (name for name in names if isinstance(name, str) and clean(name[:40]) in str(error))
+        if any(not (_is_written_as_path(name) or _URL.match(name) or _exists(name)) for name in quoted):
+            error.args = (f"{error} {_AS_RECORDS}",)
+        raise
 
 
 def _as_json(value: Any) -> Any:

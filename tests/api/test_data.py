@@ -75,6 +75,16 @@ def test_a_list_of_texts(make, first):
 
 
 @slow
+def test_texts_that_are_taken_for_names_are_told_the_remedy(make):
+    make(["A first text."])
+    for texts, options in ((["hello", "world"], {}), (["Is it?\n" * 999], {"append": True})):
+        with pytest.raises(lmshard.LmshardError, match="give them as records") as refusal:
+            make(texts, **options)
+        assert len(str(refusal.value)) < 600
+    assert decoded(make([{"text": "Is it?"}], append=True)) == ["A first text.", "Is it?"]
+
+
+@slow
 def test_records_and_their_validation(make, tokenize, tmp_path):
     records, template = conversations(30), vocabularies.template("smollm2")
     train, val = write_jsonl(tmp_path / "a.jsonl", records[:25]), write_jsonl(tmp_path / "b.jsonl", records[25:])
@@ -126,6 +136,7 @@ def test_a_table_annotates_and_names_stay_names(make, tmp_path, texts):
         ([{"text": "a"}, {"text": object()}], {}, "Item 2 of the list"),
         ([{"text": b"\xff"}], {}, "Item 1 of the list"),
         (iter([]), {}, "empty"),
+        ({"text": ["a text"]}, {}, "pyarrow.table"),
         ([{"text": "a"}], {"executor": "slurm"}, "A cluster cannot see"),
         ([{"text": "a"}], {"shard_tokens": "lots"}, r"--shard-tokens.*shard_tokens=\.\.\."),
     ],
