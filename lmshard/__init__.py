@@ -41,6 +41,8 @@ else:  # each is imported at its first use, so that the command line can set up 
     }
 
     def __getattr__(name: str) -> object:
+        if name == "torch":
+            return importlib.import_module("lmshard.torch")
         if name not in _HOMES:
             raise AttributeError(f"module 'lmshard' has no attribute {name!r}")
         module, attribute = _HOMES[name]

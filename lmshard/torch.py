@@ -17,7 +17,7 @@ from lmshard.options.values import Exclude
 from lmshard.read.batch import Batch, Batcher, Picks
 from lmshard.read.exclude import read_exclusions
 from lmshard.read.loader import BaseLoader, Effect, Shape
-from lmshard.read.options import Data, SampleOptions, whole_number
+from lmshard.read.options import Data, SampleOptions, explaining_keywords, whole_number
 from lmshard.read.plan import Plan
 from lmshard.read.plan_sequence import open_sequence
 from lmshard.read.ranks import require_same_data, surroundings
@@ -240,6 +240,7 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
 
     _checked_trainer: Callable[[], object] | None = None  # a weak reference
 
+    @explaining_keywords
     def __init__(
         self,
         data: Data,

@@ -216,6 +216,12 @@ def test_a_loader_in_a_data_loader_is_told_to_do_without(dataset, epochs, option
         next(iter(DataLoader(lmshard.torch.Loader(dataset, 8, epochs=epochs), **options)))
 
 
+def test_importing_lmshard_is_enough(monkeypatch):
+    module = lmshard.torch
+    monkeypatch.delattr(lmshard, "torch")
+    assert lmshard.torch is module
+
+
 def test_tensors_are_decoded_and_objects_say_what_they_are(dataset):
     loader, items = lmshard.torch.Loader(dataset, 8, 2), lmshard.torch.Dataset(dataset, 8)
     ids = next(loader)["input_ids"]

@@ -1,5 +1,7 @@
 """The commands that write or check a dataset, and their reports."""
 
+import itertools
+import os
 import shlex
 import sys
 from contextlib import suppress
@@ -171,9 +173,11 @@ def _first_document(path: str) -> list[tuple[str, str]]:
 def _next_command(result: Result) -> str:
     path = shlex.quote(result["path"])
     if result["kind"] == "chat" and not result["packing"]:
-        return f"lmshard show {path}, then lmshard pack {path} -o packed --seq-len 2048"
-    split = "" if "train" in result["splits"] else ", split='val'"
-    length = "" if result["packing"] else ", seq_len=1024"
+        names = (f"packed{number if number > 1 else ''}" for number in itertools.count(1))
+        out = next(itertools.filterfalse(os.path.lexists, names))
+        return f"lmshard show {path}, then lmshard pack {path} -o {out} --seq-len 2048"
+    name, split = ("train", "") if "train" in result["splits"] else ("val", ", split='val'")
+    length = "" if result["packing"] else f", seq_len={max(1, min(1024, result['splits'][name]['tokens'] - 1))}"
     return f"lmshard show {path}, then in Python lmshard.Loader({result['path']!r}{length}{split})"
 
 
@@ -184,9 +188,10 @@ def _prediction(result: Result) -> list[str]:
     output_size = short(result["output_bytes"], "B")
     peak_size = short(result["peak_disk_bytes"], "B")
     tokens = result["tokens"]
+    documents = f"{short(result['documents'])} document{'' if result['documents'] == 1 else 's'}"
     rows = [
         ("input", f"{counted(result['files'], 'file')} of {result['kind']} records, {input_size}"),
-        ("tokens", f"about {tokens:,} ({short(tokens)}), in {short(result['documents'])} documents"),
+        ("tokens", f"about {tokens:,} ({short(tokens)}), in {documents}"),
         ("shards", f"{result['shards']:,}"),
         ("disk", f"{output_size} at the end, {peak_size} at the peak"),
         ("time", f"about {duration(result['seconds'])} on {counted(result['workers'], 'worker')} like this machine's"),

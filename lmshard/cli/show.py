@@ -48,7 +48,7 @@ def show(options: ShowOptions) -> None:
 
 def _first_documents(result: Result, color: bool) -> list[str]:
     lines = [line for document in result["documents"] for line in (*_document(document, color), "")]
-    of_all = counted(result["count"], f"{result['split']} document")
+    of_all = counted(result["count"], _noun(result["documents"][0]))
     return [*lines, f"{len(result['documents'])} of {of_all}. For one, pass --doc N; for a batch, --step N."]
 
 
@@ -58,7 +58,7 @@ def _one_document(result: Result, color: bool) -> list[str]:
 
 
 def _document(result: Result, color: bool) -> list[str]:
-    heading = f"{result['split']} document {result['document']}: {_origin(result)}, {result['length']:,} tokens"
+    heading = f"{_noun(result)} {result['document']}: {_origin(result)}, {result['length']:,} tokens"
     if "runs" in result:
         heading += f", {result['trained']:,} trained ({_legend(color)})"
     if result.get("excluded"):
@@ -67,6 +67,10 @@ def _document(result: Result, color: bool) -> list[str]:
     rest = result["length"] - len(result["tokens"])
     text = _text(result, color) + (_heading(f"… and {counted(rest, 'more token')}", color) if rest else "")
     return [_heading(line, color) for line in (heading, *fields)] + [text]
+
+
+def _noun(document: Result) -> str:
+    return f"{document['split']} {'piece' if document.get('packed') else 'document'}"
 
 
 def _steps(result: Result, color: bool) -> list[str]:

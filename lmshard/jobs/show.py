@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from lmshard.display import counted
 from lmshard.errors import LmshardError
 from lmshard.format.layout import Array
 from lmshard.jobs.find.documents import first_entry_from
@@ -35,8 +36,8 @@ _OTHER_EXCLUSIONS = "The run had another exclusion list. To see what it saw, pas
 
 def read_first_documents(options: ShowOptions, warn: Callable[[str], None]) -> dict[str, Any]:
     """The start of each."""
-    split = _split(options)
-    count = len(Dataset(options.datasets[0]).documents(split))
+    dataset, split = _dataset_and_split(options)
+    count = len(dataset.documents(split))
     first = [read_document(options, number, warn, _FIRST_TOKENS) for number in range(min(count, _FIRST_DOCUMENTS))]
     return {"split": split, "count": count, "documents": first}
 
@@ -45,11 +46,13 @@ def read_document(
     options: ShowOptions, number: int, warn: Callable[[str], None], most: int | None = None
 ) -> dict[str, Any]:
     """With its first `most` tokens."""
-    dataset, split = Dataset(options.datasets[0]), _split(options)
+    dataset, split = _dataset_and_split(options)
     documents = dataset.documents(split)
     if not -len(documents) <= number < len(documents):
-        remedy = f"Give --doc 0 to {len(documents) - 1}" if len(documents) else "Choose the other with --split"
-        raise LmshardError(f"The {split} split has {len(documents):,} documents, and no number {number}. {remedy}.")
+        count = counted(len(documents), "piece" if dataset.packing else "document")
+        raise LmshardError(
+            f"The {split} split has {count}, and no number {number}. Give --doc 0 to {len(documents) - 1}."
+        )
     document = documents[number]
     number %= len(documents)
     (excluded,) = match_exclusions(read_exclusions(options.exclude or []), [dataset], warn)
@@ -58,6 +61,7 @@ def read_document(
     return {
         "split": split,
         "document": number,
+        **({"packed": True} if dataset.packing else {}),
         **({"excluded": True} if is_excluded else {}),
         "source": document.source,
         "row": document.row,
@@ -140,6 +144,13 @@ def _shown(
         {"step": step, "rows": list(_rows(sequence, picks, batcher(picks)[0]))}
         for step, (picks, _) in enumerate(itertools.islice(steps, count), first)
     ]
+
+
+def _dataset_and_split(options: ShowOptions) -> tuple[Dataset, str]:
+    dataset, split = Dataset(options.datasets[0]), _split(options)
+    if split not in dataset.splits:
+        raise LmshardError(f"{dataset.location} has no {split} split. Leave --split out.")
+    return dataset, split
 
 
 def _split(options: ShowOptions) -> str:

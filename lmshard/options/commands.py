@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from lmshard.errors import LmshardError, did_you_mean
 from lmshard.format.columns import refuse_reserved
-from lmshard.format.layout import InputKind, KindName
+from lmshard.format.layout import MANIFEST, InputKind, KindName
 from lmshard.options.declare import OptionError, Options, Parsed, flag_of, option, options_class
 from lmshard.options.values import (
     Amount,
@@ -698,6 +698,7 @@ class SeenOptions(Options):
 
 def _plan_among(names: tuple[str, ...]) -> str | None:
     plans = [name for name in names if name.lower().endswith((".yaml", ".yml", ".json")) and not os.path.isdir(name)]
+    plans = [name for name in plans if os.path.basename(name) != MANIFEST]
     if plans and len(names) > 1:
         raise OptionError(f"{plans[0]} is a plan, which names its own sources. Give it alone.")
     return plans[0] if plans else None

@@ -1,7 +1,7 @@
 """A finished dataset: its splits, tokens and documents."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -68,7 +68,8 @@ class Documents(Sequence[Document]):
         return len(self._split.index)
 
     def __repr__(self) -> str:
-        return f"<{counted(len(self), f'{self._split.name} document')} of {str(self._dataset.location)!r}>"
+        noun = "piece" if self._dataset.packing else "document"
+        return f"<{counted(len(self), f'{self._split.name} {noun}')} of {str(self._dataset.location)!r}>"
 
     @overload
     def __getitem__(self, key: int) -> Document: ...
@@ -216,17 +217,28 @@ class Dataset:
         return Fields(self)
 
     @overload
-    def decode(self, ids: Sequence[int]) -> str: ...
+    def decode(self, ids: int | Sequence[int]) -> str: ...
     @overload
     def decode(self, ids: Any) -> Any: ...
     def decode(self, ids: Any) -> str | list[Any]:
         """The text of token ids, special tokens included, or a list of texts for a batch. It passes over -100."""
-        ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)  # a tensor too, on any device
+        if isinstance(ids, Mapping):
+            raise LmshardError("decode takes token ids, and not a dict. Give one field, as in batch['input_ids'].")
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids  # a tensor too, on any device
+        ids = list(ids) if isinstance(ids, Iterable) else [ids]
         first = next(iter(ids), 0)
         if isinstance(first, list | tuple) or getattr(first, "ndim", 0) > 0:
             return list(map(self.decode, ids))
-        row = np.asarray(ids)
-        return str(self._decoder.decode(row[row != IGNORE].tolist(), skip_special_tokens=False))
+        decoder, row = self._decoder, np.asarray(ids)
+        if len(row) and row.dtype.kind not in "iu":
+            raise LmshardError(f"decode takes token ids, and not {ids[:3]!r:.80}. Give whole numbers.")
+        row = row[row != IGNORE]
+        if len(unknown := row[(row < 0) | (row >= self.vocab_size)]):
+            raise LmshardError(
+                f"The tokenizer of {self.location} has the ids 0 to {self.vocab_size - 1}, and no {unknown[0]}. Leave "
+                "that out, or decode with the tokenizer that made it."
+            )
+        return str(decoder.decode(row.tolist(), skip_special_tokens=False))
 
     def read_file(self, name: str) -> bytes:
         """One of the files that the manifest lists beside the shards, checked against its checksum."""
@@ -291,7 +303,8 @@ class Dataset:
         noun = "piece" if self.packing else "document"
         for name in self.splits:
             documents = f" in {counted(len(self.split(name).index), noun)}" if self.has_documents else ""
-            parts.append(counted(len(self.tokens(name)), f"{name} token") + documents)
+            tokens = sum(shard.tokens - shard.padding for shard in self.split(name).shards)
+            parts.append(counted(tokens, f"{name} token") + documents)
         return f"<lmshard.Dataset {str(self.location)!r}: {', '.join(parts)}>"
 
 

@@ -21,7 +21,7 @@ from lmshard.options.values import Exclude
 from lmshard.read.balance import balanced
 from lmshard.read.batch import Batch, Batcher, LeftOut, Picks, keep_heap_for
 from lmshard.read.exclude import read_exclusions
-from lmshard.read.options import Data, SampleOptions, Weights, token_count, whole_number
+from lmshard.read.options import Data, SampleOptions, Weights, explaining_keywords, token_count, whole_number
 from lmshard.read.plan import Plan
 from lmshard.read.plan_sequence import PlanSequence, decided_by_plan, open_sequence
 from lmshard.read.ranks import require_one_worker, require_same_data, require_same_rank, resolve_rank, surroundings
@@ -75,7 +75,7 @@ class Shape(NamedTuple):
 Effect = tuple[Position, LeftOut]  # what handing a batch out does to the loader
 
 
-class _NoDataset(LmshardError, TypeError):
+class NotADatasetError(LmshardError, TypeError):
     """A TypeError too, which is how trainers learn that something has no length."""
 
     def __init__(self, _: str = "") -> None:
@@ -90,6 +90,7 @@ class BaseLoader(Generic[B]):
 
     _for_transformers = False  # whether batches may go to a model as they are
 
+    @explaining_keywords
     def __init__(
         self,
         data: Data,
@@ -387,7 +388,7 @@ class BaseLoader(Generic[B]):
     def __len__(self) -> int:
         """The steps of a whole run, on every rank."""
         if sys._getframe(1).f_globals.get("__name__") == "torch.utils.data.sampler":  # no length would help that
-            raise _NoDataset
+            raise NotADatasetError
         if self._planned:
             return self._planned.plan.steps
         end = self._sequence.run_length(self._position)
@@ -397,7 +398,7 @@ class BaseLoader(Generic[B]):
         return steps + 1 if rest >= self._fewest_rows else steps
 
     def __getitem__(self, index: int) -> NoReturn:
-        raise _NoDataset
+        raise NotADatasetError
 
     def __bool__(self) -> bool:
         return True

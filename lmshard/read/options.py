@@ -1,11 +1,13 @@
 """What a loader is asked for, checked once."""
 
+import functools
+import inspect
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Union
+from typing import TYPE_CHECKING, Any, TypeVar, Union, cast
 
-from lmshard.errors import LmshardError, keyword
+from lmshard.errors import LmshardError, did_you_mean, keyword
 from lmshard.options.values import Count, Length
 from lmshard.read.dataset import Dataset
 from lmshard.read.exclude import ExclusionList
@@ -16,6 +18,12 @@ if TYPE_CHECKING:
 
 Weights = Mapping[str, float] | Mapping[PathLike, float] | Mapping[Dataset, float]
 Data = Union[PathLike, Dataset, Weights, "Plan"]
+_Init = TypeVar("_Init", bound=Callable[..., None])
+
+_KEYWORDS_ELSEWHERE = {
+    **dict.fromkeys(("device", "prefetch"), "lmshard.torch.Loader takes that."),
+    **dict.fromkeys(("num_workers", "pin_memory"), "Leave it out: lmshard.torch.Loader reads ahead by itself."),
+}
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,22 @@ class SampleOptions:
         if self.split == "val":
             return False
         return "blocks" if self.shuffle == "blocks" else bool(self.shuffle)
+
+
+def explaining_keywords(init: _Init) -> _Init:
+    """For a constructor. Python's error for a wrong keyword would name a base class, and no remedy."""
+    taken = inspect.signature(init).parameters
+
+    @functools.wraps(init)
+    def checked(self: object, *args: Any, **keywords: Any) -> None:
+        for name in keywords:
+            if name not in taken:
+                known = {*taken, *inspect.signature(type(self)).parameters} - {"self", "args", "kwargs"}
+                hint = _KEYWORDS_ELSEWHERE.get(name) or did_you_mean(name, known, likeness=0.7)
+                raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {name!r}. {hint}".strip())
+        init(self, *args, **keywords)
+
+    return cast(_Init, checked)
 
 
 def token_count(given: float | str) -> int:

@@ -36,7 +36,7 @@ class PlanSequence(SampleSequence):
         for name, remedy in _REMEDIES.items():
             given = getattr(options, name)
             if given != getattr(SampleOptions, name) and not (name == "seed" and given == plan.seed):
-                raise decided_by_plan(f"{name}={given!r}", remedy)
+                raise decided_by_plan(keyword(name, given), remedy)
         self.plan = plan
         data = dict.fromkeys(plan.sources.values(), 1.0)
         super().__init__(

@@ -22,6 +22,7 @@ _forked_from_rank = False  # if so, torch.distributed looks started, but its con
 def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The arguments, else torch.distributed, else RANK and WORLD_SIZE. LOCAL_RANK repeats on every node."""
     distributed = _running_distributed()
+    otherwise = ", or set WORLD_SIZE" if world_size is None and not distributed else ""
     if world_size is None:
         world_size = distributed.get_world_size() if distributed else _from_environment("WORLD_SIZE")
     world_size = whole_number("world_size", 1 if world_size is None else world_size)
@@ -38,8 +39,8 @@ def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     rank = whole_number("rank", rank, 0)
     if rank >= world_size:
         raise LmshardError(
-            f"{keyword('rank')} {rank} does not fit {keyword('world_size')} {world_size}. Pass both, or set RANK and "
-            "WORLD_SIZE."
+            f"{keyword('rank')} {rank} does not fit {keyword('world_size')} {world_size}, since ranks count from 0. "
+            f"Pass the run's {keyword('rank')} and {keyword('world_size')}{otherwise}."
         )
     return rank, world_size
 

@@ -74,8 +74,52 @@ def test_a_mistyped_path_gets_the_right_one(tokenize, tmp_path, corpus, dataset)
     assert f"Did you mean {dataset.path}?" in run("inspect", f"{dataset.path}x", code=1).stderr
 
 
-def test_a_limit_below_the_first_document(tokenize, corpus):
-    assert "The first document is longer than --max-tokens 2" in tokenize.error(corpus, "--max-tokens", 2)
+def test_a_limit_below_the_first_document(tokenize, tmp_path, texts):
+    source = write_jsonl(tmp_path / "a.jsonl", [texts[0], "".join(texts)])
+    length = len(tokenize(source, "--val-tokens", 0).documents()[0].tokens)
+    for flags in ((), ("--dry-run",)):
+        error = tokenize.error(source, "--max-tokens", length - 1, *flags)
+        assert f"The first document has {length:,} tokens, more than --max-tokens {length - 1}" in error
+    flags = ("--tokenizer", tokenize.tokenizer, "--max-tokens", length, "--dry-run")
+    assert "in 1 document\n" in run("tokenize", source, "-o", tmp_path / "new", *flags).stdout
+
+
+def test_the_next_step_fits_a_small_dataset_and_a_taken_name(tokenize, tmp_path, monkeypatch):
+    tokenize(write_jsonl(tmp_path / "a.jsonl", ["a few words"]), "--val-tokens", 0)
+    assert next(eval(tokenize.result.stdout.rpartition("in Python ")[2]))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "packed").mkdir()
+    tokenize(write_jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "completion": " b"}]), "--val-tokens", 0)
+    assert "-o packed2 " in tokenize.result.stdout
+
+
+def test_decode_takes_one_id_and_refuses_what_is_none(dataset):
+    assert dataset.decode(70) == dataset.decode(np.array(70)) == dataset.decode([70]) != ""
+    for given, words in (
+        ([dataset.vocab_size], f"and no {dataset.vocab_size}"),
+        ([[70], [-1, 70]], "and no -1"),
+        (next(lmshard.Loader(dataset, 8)), "input_ids"),
+        *((each, "whole numbers") for each in ("text", [0.5], None, [10**30])),
+    ):
+        with pytest.raises(lmshard.LmshardError, match=words):
+            dataset.decode(given)
+
+
+def test_a_wrong_keyword_gets_the_right_one(dataset, tmp_path):
+    for name, words in (("seq_length", "mean 'seq_len'"), ("device", "torch.Loader"), ("num_workers", "Leave it")):
+        with pytest.raises(TypeError, match=rf"^Loader\(\).*{words}"):
+            lmshard.Loader(dataset, **{name: 8})
+    with pytest.raises(TypeError, match="Pass eos=False"):
+        lmshard.tokenize(["a text"], tmp_path / "out", no_eos=True)
+
+
+def test_show_of_a_manifest_a_missing_split_and_pieces(tokenize, tmp_path):
+    data = tokenize(write_jsonl(tmp_path / "a.jsonl", ["one", "two"]), "--val-tokens", 0)
+    assert "Name the folder" in run("show", data.path / "manifest.json", code=1).stderr
+    assert "has no val split" in run("show", data.path, "--split", "val", code=1).stderr
+    packed = pack(data, tmp_path / "rows", "--seq-len", 64)
+    assert "2 of 2 train pieces" in run("show", packed.path).stdout
+    assert f"{len(data.tokens())} train tokens in 2 pieces" in repr(packed)
 
 
 def test_the_readers_messages_name_flags_on_the_command_line_and_keywords_in_python(dataset, tmp_path):
@@ -84,7 +128,7 @@ def test_the_readers_messages_name_flags_on_the_command_line_and_keywords_in_pyt
         (dataset, "", "Pass --seq-len"),
         (dataset, "--seq-len 900000", "shorter --seq-len"),
         (packed, "--seq-len 8", f"{packed.path} is packed in rows of 64, which are never cut to 8. Leave --seq-len"),
-        (packed, "--rank 3", "--rank 3 does not fit --world-size 1"),
+        (packed, "--rank 3", "--world-size 1, since ranks count from 0. Pass the run's --rank and --world-size."),
         (packed, "--split val --epochs 2", "--split val is one pass, and so takes no --epochs 2"),
         (packed, "--max-samples-per-source 2", "--max-samples-per-source is for --split val"),
     ):

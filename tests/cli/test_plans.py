@@ -121,7 +121,7 @@ def test_a_state_gives_the_commands_an_appended_source_as_it_was(tokenize, texts
         ("show --step 100", 1, "last step is 99"),
         ("show --step 0 --world-size 3", 1, "Stage ramp has global_batch_size 8, which 3 ranks do not divide"),
         ("show --step 0 --batch-size 4", 1, "takes no --batch-size"),
-        ("show --step 0 --seed 4", 1, "takes no seed"),
+        ("show --step 0 --seed 4", 1, "takes no --seed 4"),
         ("show --doc 0", 2, "--doc is for a dataset"),
         ("inspect --tokens 1B", 2, "--tokens is for datasets"),
         ("inspect other", 2, "Give it alone"),

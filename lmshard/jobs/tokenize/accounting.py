@@ -165,7 +165,7 @@ class _CorpusEncoder:
                     "--val-input has all the input's records, which leaves nothing to train on. Name others."
                 )
             if is_full and not train:
-                raise BadInput(f"The first document is longer than --max-tokens {plan.recipe.max_tokens}. Raise that.")
+                raise BadInput(plan.too_long(self._counter.length_at_cut))
             counts = Counter(accounting["skipped"]) - skipped_in_training
             skipped = ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or "none"
             suspects = "the files, --text-field and --skip-docs"
@@ -430,6 +430,7 @@ class RecordCounter:
         self._skip_bad = plan.options.on_error == "skip"
         self.limits = Limits()  # what is left of them
         self._for_validation = False
+        self.length_at_cut = 0  # of the first document that the limits could have kept of the part that they cut
         self.full = False
         self.slices: list[Slice] = []
         self._counts: Counter[str] = Counter()
@@ -611,6 +612,7 @@ class RecordCounter:
     def _cut(self, part: Part, first: int) -> _Kept:
         limits, index = self.limits, part.index
         start = int(index["start"][first])
+        self.length_at_cut = int(index["end"][first]) - start
         last = len(index) if limits.documents is None else min(len(index), first + limits.documents)
         if limits.tokens is not None:
             last = min(last, int(index["end"].searchsorted(start + limits.tokens, "right")))

@@ -50,6 +50,8 @@ class _Sampler:
         self.encoder = new_encoder(plan.tokenizer.text, settings, fast=plan.options.engine == "auto")
         self.loading_seconds = time.perf_counter() - began
         self.bad_records = 0
+        self.first_length = 0  # of the first input's first document
+        self._inputs = plan.all_inputs
         self._documents = 0  # in the samples
         self._deadline = time.perf_counter() + _MOST_SECONDS
         self._reading = plan.reading
@@ -136,6 +138,8 @@ class _Sampler:
                 events = batch.events + encoded.events
                 if fatal := next((event for event in events if event.reason in FATAL_REASONS), None):
                     raise LmshardError(f"{item.name}: {fatal.detail}.")
+                if item is self._inputs[0] and not start and not documents and len(encoded.rows):
+                    self.first_length = int(encoded.lengths[0])
                 rows = batch.last_row
                 tokens += len(encoded.tokens)
                 documents += len(encoded.rows)
@@ -189,8 +193,10 @@ def estimate(plan: TokenizePlan) -> dict[str, Any]:
     skipped_share, kept_share = _shares(whole, limits) if inputs else (0, 1)
     if plan.base and kept_share < 1:
         raise LmshardError(f"To judge by a sample: {plan.past_limits}")
+    if not plan.base and not limits.skip and limits.tokens and sampler.first_length > limits.tokens:
+        raise LmshardError(plan.too_long(sampler.first_length))
     tokens = round(whole.tokens * kept_share)
-    documents = round(whole.documents * kept_share)
+    documents = max(round(whole.documents * kept_share), min(1, tokens))
 
     target = plan.validation_target(tokens)
     val_tokens = tokens if target is None else target

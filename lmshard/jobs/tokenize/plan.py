@@ -130,6 +130,9 @@ class TokenizePlan:
             tokenizer_name=self.options.tokenizer,
         )
 
+    def too_long(self, tokens: int) -> str:
+        return f"The first document has {tokens:,} tokens, more than --max-tokens {self.recipe.max_tokens}. Raise that."
+
     def validation_target(self, tokens: int) -> int | None:
         """How many of so many input tokens should go to shard 0. None if every document should."""
         if self.val_inputs or self.base:
