@@ -232,12 +232,9 @@ class Dataset:
         decoder, row = self._decoder, np.asarray(ids)
         if len(row) and row.dtype.kind not in "iu":
             raise LmshardError(f"decode takes token ids, and not {ids[:3]!r:.80}. Give whole numbers.")
-        row = row[row != IGNORE]
-        if len(unknown := row[(row < 0) | (row >= self.vocab_size)]):
-            raise LmshardError(
-                f"The tokenizer of {self.location} has the ids 0 to {self.vocab_size - 1}, and no {unknown[0]}. Leave "
-                "that out, or decode with the tokenizer that made it."
-            )
+        row = row[(row != IGNORE) & (row < self.vocab_size)]  # a model with a padded embedding may sample a higher id
+        if row.min(initial=0) < 0:
+            raise LmshardError(f"decode takes token ids and {IGNORE}, and no {row.min()}. Leave that out.")
         return str(decoder.decode(row.tolist(), skip_special_tokens=False))
 
     def read_file(self, name: str) -> bytes:
