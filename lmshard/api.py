@@ -20,8 +20,8 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any, Literal, ParamSpec, Protocol, TypeVar, cast, overload
 
-from lmshard.display import Observer, ProgressDisplay, counted
-from lmshard.errors import LmshardError, PipeInterrupted, clean, did_you_mean, explain, warn
+from lmshard.display import Observer, ProgressDisplay
+from lmshard.errors import LmshardError, PipeInterrupted, clean, counted, did_you_mean, explain, warn
 from lmshard.inputs import memory
 from lmshard.interpreter import python_command
 from lmshard.jobs.perform import Result, perform

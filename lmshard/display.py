@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lmshard.errors import safe, tell
+from lmshard.errors import counted, safe, tell
 
 _LOG_SECONDS = 10
 _BAR_LAYOUT = "{desc:<21} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -80,11 +80,6 @@ class Observer:
 
 def tell_warning(message: str) -> None:
     tell(f"warning: {message}")
-
-
-def counted(number: int, noun: str) -> str:
-    plural = "" if number == 1 else "s"
-    return f"{number:,} {noun}{plural}"
 
 
 def by_reason(counts: dict[str, int]) -> str:

@@ -88,6 +88,11 @@ def tell_crash(kind: type[BaseException], error: BaseException, frames: Tracebac
     tell("".join(traceback.format_exception(kind, error, frames)).rstrip())
 
 
+def counted(number: int, noun: str) -> str:
+    plural = "" if number == 1 else "s"
+    return f"{number:,} {noun}{plural}"
+
+
 def keyword(name: str, value: object = None) -> str:
     """One of the reader's keywords, as the user of this message writes it: split='val', or --split val."""
     spelled = _spellings.get({}).get(name, name)

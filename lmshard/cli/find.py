@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from lmshard.cli.flags import command
 from lmshard.cli.reports import run_job
-from lmshard.display import by_reason, counted, duration, table
-from lmshard.errors import safe
+from lmshard.display import by_reason, duration, table
+from lmshard.errors import counted, safe
 from lmshard.jobs.perform import Result
 from lmshard.options.commands import FindOptions
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from lmshard.cli.flags import command
 from lmshard.cli.reports import describe_append, print_result, summary_rows
-from lmshard.display import by_reason, counted, short, table, tell_warning
-from lmshard.errors import safe
+from lmshard.display import by_reason, short, table, tell_warning
+from lmshard.errors import counted, safe
 from lmshard.jobs.perform import Result
 from lmshard.options.commands import InspectOptions
 

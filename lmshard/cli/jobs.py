@@ -20,8 +20,8 @@ from lmshard.cli.reports import (
     run_job,
     summary_rows,
 )
-from lmshard.display import ProgressDisplay, counted, duration, short, table
-from lmshard.errors import LmshardError, safe
+from lmshard.display import ProgressDisplay, duration, short, table
+from lmshard.errors import LmshardError, counted, safe
 from lmshard.format.layout import TOKENIZER
 from lmshard.jobs import perform
 from lmshard.jobs.perform import Result

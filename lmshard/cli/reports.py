@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from lmshard.display import ProgressDisplay, by_reason, counted
+from lmshard.display import ProgressDisplay, by_reason
+from lmshard.errors import counted
 from lmshard.format.layout import KindName, has_masks
 from lmshard.format.manifest import NO_TOKENIZER
 from lmshard.jobs.perform import Result, perform

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from lmshard.cli.flags import command
 from lmshard.cli.reports import print_result
-from lmshard.display import counted, tell_warning
-from lmshard.errors import safe
+from lmshard.display import tell_warning
+from lmshard.errors import counted, safe
 from lmshard.jobs.perform import Result
 from lmshard.options.commands import SeenOptions
 

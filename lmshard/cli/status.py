@@ -3,7 +3,8 @@
 from lmshard.cli.find import is_search_result, search_report
 from lmshard.cli.flags import command
 from lmshard.cli.reports import print_result, summary_rows
-from lmshard.display import counted, duration, short, table
+from lmshard.display import duration, short, table
+from lmshard.errors import counted
 from lmshard.jobs.perform import Result
 from lmshard.options.commands import StatusOptions
 

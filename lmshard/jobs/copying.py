@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 from msgspec import Struct
 
-from lmshard.display import Observer, counted
+from lmshard.display import Observer
+from lmshard.errors import counted
 from lmshard.format.layout import Array
 from lmshard.format.manifest import ShardEntry, fingerprint, read_manifest, shard_checksums, was_annotated_since
 from lmshard.format.writing import require_checksum

@@ -8,8 +8,8 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from lmshard.display import Observer, counted
-from lmshard.errors import LmshardError
+from lmshard.display import Observer
+from lmshard.errors import LmshardError, counted
 from lmshard.format import layout
 from lmshard.format.arrays import missing
 from lmshard.format.manifest import (

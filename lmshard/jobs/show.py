@@ -11,8 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from lmshard.display import counted
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, counted
 from lmshard.format.layout import Array
 from lmshard.jobs.find.documents import first_entry_from
 from lmshard.jobs.plans import open_run, read_state_file

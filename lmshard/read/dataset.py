@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from lmshard.display import counted
-from lmshard.errors import LmshardError, did_you_mean_path
+from lmshard.errors import LmshardError, counted, did_you_mean_path
 from lmshard.format import layout
 from lmshard.format.arrays import RESTORE
 from lmshard.format.layout import IGNORE, Array

@@ -58,8 +58,8 @@ def test_a_field_that_a_file_lacks(tokenize, tmp_path, records, form):
 
 
 def test_a_field_that_one_record_has(tokenize, tmp_path, records, monkeypatch):
-    source = write_jsonl(tmp_path / "a.jsonl", [*records * 5, {"text": "last", "rare": 1}])
-    assert rows(tokenize.sized(source, {"unit_bytes": 90_000}, where="rare == 1", val_tokens=0)) == [1501]
+    source = write_jsonl(tmp_path / "a.jsonl", [*records * 20, {"text": "last", "rare": 1}])
+    assert rows(tokenize.sized(source, {"unit_bytes": 360_000}, where="rare == 1", val_tokens=0)) == [6001]
     monkeypatch.setattr(plan, "_MOST_ROWS", 10)
     assert rows(tokenize(source, "--where", "rare is None", "--max-docs", 2, *NO_VAL)) == [1, 2]
     assert "none of the first" in tokenize.result.stderr and "before the limit" in tokenize.result.stderr

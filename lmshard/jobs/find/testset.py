@@ -12,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from lmshard.display import Observer, counted
+from lmshard.display import Observer
 from lmshard.encode.chat.formats import parse_conversation
 from lmshard.encode.choice import bad_question, passage_fields, read_choices
 from lmshard.encode.documents import (
@@ -24,7 +24,7 @@ from lmshard.encode.documents import (
     guess_kind,
     telling_columns,
 )
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, counted
 from lmshard.fields import field_of
 from lmshard.format.events import NOTES, BadRecord, is_bad
 from lmshard.format.layout import KindName

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from lmshard.display import Observer, by_reason, counted
+from lmshard.display import Observer, by_reason
+from lmshard.errors import counted
 from lmshard.format import layout
 from lmshard.format.columns import PART
 from lmshard.format.manifest import Contents, Manifest, PartEntry, ShardEntry, read_manifest, validation_of

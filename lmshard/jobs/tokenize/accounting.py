@@ -16,10 +16,10 @@ import msgspec
 import xxhash
 from msgspec import Struct
 
-from lmshard.display import counted
 from lmshard.encode.choice import merge_choices, sort_subjects
 from lmshard.encode.documents import EncoderSettings
 from lmshard.encode.kinds import load_encoder
+from lmshard.errors import counted
 from lmshard.format.columns import TypeConflict, Types, settled, widened
 from lmshard.format.events import NOTES, Event, count_bad, is_bad, notice_of
 from lmshard.format.manifest import Accounting, Choice, EngineEntry, InputEntry, TurnTokens

@@ -16,10 +16,10 @@ from functools import cached_property
 from os.path import basename
 from typing import NamedTuple
 
-from lmshard.display import Observer, counted
+from lmshard.display import Observer
 from lmshard.encode.documents import Encoded, Encoder
 from lmshard.encode.kinds import KINDS, Templates, new_encoder, settings_of
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, counted
 from lmshard.format import layout
 from lmshard.format.layout import InputKind
 from lmshard.format.manifest import (

@@ -13,10 +13,10 @@ from datetime import datetime, timezone
 
 from msgspec.structs import replace
 
-from lmshard.display import Observer, counted
+from lmshard.display import Observer
 from lmshard.encode.choice import merge_choices, sort_subjects
 from lmshard.encode.kinds import settings_of
-from lmshard.errors import LmshardError, PipeInterrupted
+from lmshard.errors import LmshardError, PipeInterrupted, counted
 from lmshard.format import layout
 from lmshard.format.events import count_bad, notice_of
 from lmshard.format.manifest import Contents, InputEntry, Manifest, TokenizerEntry, add_accounting, read_manifest

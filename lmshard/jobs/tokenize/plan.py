@@ -17,7 +17,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from lmshard.display import Observer, counted
+from lmshard.display import Observer
 from lmshard.encode.choice import AnswerInference
 from lmshard.encode.documents import (
     ChoiceFields,
@@ -29,7 +29,7 @@ from lmshard.encode.documents import (
 )
 from lmshard.encode.ids import IDS, has_mask
 from lmshard.encode.kinds import KINDS, RecordKind, Templates
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, counted
 from lmshard.fields import MISSING, lookup
 from lmshard.format import layout
 from lmshard.format.columns import TypeConflict, Types

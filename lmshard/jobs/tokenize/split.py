@@ -13,9 +13,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lmshard.display import Observer, counted
+from lmshard.display import Observer
 from lmshard.encode.documents import HASH_END
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, counted
 from lmshard.format.layout import Array, is_among
 from lmshard.format.manifest import Accounting, Manifest
 from lmshard.inputs.input import suggested_format
