@@ -31,7 +31,7 @@ from lmshard.storage.object_store import folder_for_copies, writing_with_copy
 FileEvent = tuple[int, Event]  # with the number of its file
 _FIELD_RANGE = ("fields_start", "fields_end")
 _BORROWED = (layout.SHARDS, layout.MASKS)
-_SHORT_RUN_BYTES = 8 << 30  # of input, which is about a minute's work for two cores
+_SHORT_RUN_BYTES = 1 << 30
 _PARTS_AT_ONCE = 8  # whose indexes are held while they are fetched from a store
 _GROUP_DOCUMENTS, _GROUP_SLICES = 4 << 20, 256
 
