@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 
 from lmshard.errors import LmshardError, brief
 from lmshard.format.layout import IGNORE, Array
+from lmshard.read.batch import segment_edges
 
 _PAD_INSTEAD = "pack with --strategy pad, which gives each document a row of its own"
 _PLAIN_ATTENTION = ("sdpa", "eager", "flex_attention")
@@ -24,10 +25,16 @@ _FIRST_LENGTH, _SECOND_LENGTH = 24, 8  # a short second document, since a convol
 _LEAST_LEAK = 1e-4
 
 
-def boundaries(position_ids: Array) -> dict[str, Any]:
+class PackedItem(dict[str, Any]):
+    """An item whose documents must be kept apart. Its type tells a DataLoader to batch it with `collate`."""
+
+    most_documents: int | None = None  # in a row of its dataset
+
+
+def boundaries(position_ids: Array, most_documents: int | None = None) -> dict[str, Any]:
     """The other arguments, which count through the rows laid end to end."""
-    starts = position_ids.ravel() == 0
-    edges = np.append(np.flatnonzero(starts), starts.size).astype(np.int32)
+    starts = position_ids == 0
+    edges = segment_edges(starts, most_documents)
     longest = int(np.diff(edges).max())
     documents = np.cumsum(starts, dtype=np.int32).reshape(position_ids.shape) - 1
     return {
@@ -44,7 +51,8 @@ def collate(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     batch: dict[str, Any] = default_collate([dict(item) for item in items])
     # The Trainer rebuilds each item, so only its values can show that it is isolated: its first label is ignored.
     if "position_ids" in batch and "labels" in batch and (batch["labels"][:, 0] == IGNORE).any():
-        batch |= boundaries(batch["position_ids"].numpy())
+        caps = [getattr(item, "most_documents", None) or 0 for item in items]
+        batch |= boundaries(batch["position_ids"].numpy(), max(caps) if all(caps) else None)
     return batch
 
 

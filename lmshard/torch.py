@@ -12,7 +12,7 @@ import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from lmshard.errors import LmshardError, warn
-from lmshard.isolation import boundaries, check_isolation, collate, require_isolating_trainer
+from lmshard.isolation import PackedItem, boundaries, check_isolation, collate, require_isolating_trainer
 from lmshard.options.values import Exclude
 from lmshard.read.batch import Batch, Batcher, Picks
 from lmshard.read.exclude import read_exclusions
@@ -114,8 +114,9 @@ class Loader(BaseLoader[Tensors]):
     def _batches_from(self, position: Position, shape: Shape) -> Iterator[tuple[Tensors, Effect]]:
         self.close()
         arrays, has_boundaries = self._arrays_from(position, shape), self._batcher.labels_span_documents
+        cap = self.max_docs_per_row
         tensors = (
-            (_tensors(batch) | (boundaries(batch["position_ids"]) if has_boundaries else {}), effect)
+            (_tensors(batch) | (boundaries(batch["position_ids"], cap) if has_boundaries else {}), effect)
             for batch, effect in arrays
         )
         return _Prefetch(tensors, self._prefetch)
@@ -228,11 +229,7 @@ class Loader(BaseLoader[Tensors]):
         self.close()
 
 
-class _PackedItem(dict[str, Any]):
-    """An item whose documents must be kept apart. Its type tells a DataLoader to batch it with `collate`."""
-
-
-default_collate_fn_map[_PackedItem] = lambda items, **_: collate(items)
+default_collate_fn_map[PackedItem] = lambda items, **_: collate(items)
 
 
 class Dataset(torch.utils.data.Dataset[Tensors]):
@@ -330,7 +327,9 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         if trainer is not None and not (self._checked_trainer and self._checked_trainer() is trainer):
             require_isolating_trainer(trainer, item)
             self._checked_trainer = weakref.ref(trainer)
-        return _PackedItem(item)
+        packed = PackedItem(item)
+        packed.most_documents = self._batcher.most_documents
+        return packed
 
     def __getitems__(self, indices: Sequence[int]) -> list[Tensors]:
         """A DataLoader calls this, so that a batch's samples can be fetched together."""

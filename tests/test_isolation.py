@@ -1,5 +1,6 @@
 """A packed row gives a real model the logits and loss of its documents alone, or something raises."""
 
+import copy
 from itertools import pairwise
 
 import pytest
@@ -35,6 +36,11 @@ def packed(dataset):
 
 
 @pytest.fixture(scope="module")
+def capped(dataset):
+    return pack(dataset, dataset.path.with_name("capped"), "--seq-len", 96, "--max-docs-per-row", 3, "--align", 4)
+
+
+@pytest.fixture(scope="module")
 def padded(dataset):
     return pack(dataset, dataset.path.with_name("padded"), "--seq-len", 96, "--strategy", "pad")
 
@@ -43,7 +49,8 @@ def padded(dataset):
 def assert_isolated(model, data, batch_size=3, fields=RELEASED_FIELDS, least_documents=2):
     batch = next(lmshard.torch.Loader(data, batch_size=batch_size, seed=1, fields=fields))
     together = model(**batch, use_cache=False)
-    segments = next(lmshard.Loader(data, batch_size=batch_size, seed=1, fields="segment_ids"))["segment_ids"]
+    plain = next(lmshard.Loader(data, batch_size=batch_size, seed=1, fields=("segment_ids", "attention_mask")))
+    segments = plain["segment_ids"] * plain["attention_mask"]  # without the padding that aligns documents
     assert segments.max() >= least_documents
     total = count = 0
     for row, of_row in enumerate(segments):
@@ -72,9 +79,10 @@ def test_attention_stays_within_documents(packed, monkeypatch, family, attention
 
 @pytest.mark.parametrize("fields", [("input_ids", "labels"), ("input_ids", "labels", "cu_seqlens")])
 @pytest.mark.parametrize("attention", ["sdpa", "flash_attention_2"])
-def test_labels_bring_the_rest(packed, monkeypatch, attention, fields):
+def test_labels_bring_the_rest(packed, capped, monkeypatch, attention, fields):
     use_flash_stand_ins(monkeypatch)
-    assert_isolated(tiny_model("llama", attention), packed, fields=fields)
+    for data in packed, capped:
+        assert_isolated(tiny_model("llama", attention), data, fields=fields)
 
 
 def test_the_stand_in_leaks_on_positions_alone(packed, monkeypatch):
@@ -138,24 +146,28 @@ def test_an_attention_mask_is_refused_where_it_would_hide_the_boundaries(packed,
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_items_are_batched_as_the_loader_does(packed, padded, dataset, workers):
+def test_items_are_batched_as_the_loader_does(packed, capped, dataset, workers):
     def plain(batch):
         return {
             name: (value.dtype, value.tolist()) if torch.is_tensor(value) else value for name, value in batch.items()
         }
 
     fields = ("input_ids", "labels", "text", "sample_ids")
-    for data, isolate, brought in [(packed, None, BROUGHT), (dataset, True, BROUGHT), (dataset, None, set())]:
+    cases = [(packed, None, BROUGHT), (capped, None, BROUGHT), (dataset, True, BROUGHT), (dataset, None, set())]
+    for data, isolate, brought in cases:
         options = {"fields": fields, "isolate_documents": isolate, "shuffle": True}
         expected = plain(next(lmshard.torch.Loader(data, 96, 4, **options)))
         assert expected.keys() == {*fields, *brought}
         items = lmshard.torch.Dataset(data, 96, **options)
-        assert plain(collate([dict(items[number]) for number in range(4)])) == expected
+        as_given = copy.copy if data is capped else dict  # the Trainer rebuilds its items, which loses the cap
+        assert plain(collate([as_given(items[number]) for number in range(4)])) == expected
         assert plain(next(iter(DataLoader(items, 4, num_workers=workers)))) == expected
 
 
-def test_the_boundaries_are_those_of_the_loaders_own_field(packed):
-    for batch in lmshard.torch.Loader(packed, batch_size=5, max_samples=23, fields=("labels", "cu_seqlens")):
+@pytest.mark.parametrize("rows", ["packed", "capped"])
+def test_the_boundaries_are_those_of_the_loaders_own_field(rows, request):
+    data = request.getfixturevalue(rows)
+    for batch in lmshard.torch.Loader(data, batch_size=5, max_samples=23, fields=("labels", "cu_seqlens")):
         edges = batch["cu_seqlens"].tolist()
         assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == edges
         numbers = [number for number, (start, end) in enumerate(pairwise(edges)) for _ in range(start, end)]

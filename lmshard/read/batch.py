@@ -50,6 +50,13 @@ def keep_heap_for(values: int) -> None:
     np.empty(min(32 * values, 31 << 20), np.uint8)
 
 
+def segment_edges(is_start: Array, most_documents: int | None) -> Array:
+    """Through the rows laid end to end. Under a cap, the last is repeated up to the most that such rows can have."""
+    starts = np.flatnonzero(is_start)
+    segments = len(is_start) * (most_documents + 1) if most_documents else len(starts)
+    return np.append(starts, np.full(segments + 1 - len(starts), is_start.size)).astype(np.int32)
+
+
 class Batcher:
     def __init__(
         self,
@@ -209,9 +216,7 @@ class _Fields:
         return np.asarray(np.cumsum(self._segment_starts, axis=1, dtype=np.int64) * ~self._in_no_document)
 
     def cu_seqlens(self) -> Array:
-        starts = np.flatnonzero(self._segment_starts)
-        segments = len(self._rows.tokens) * (self._most_documents + 1) if self._most_documents else len(starts)
-        return np.append(starts, np.full(segments + 1 - len(starts), self._segment_starts.size)).astype(np.int32)
+        return segment_edges(self._segment_starts, self._most_documents)
 
     def max_seqlen(self) -> Array:
         return np.array(np.diff(self.cu_seqlens()).max(), np.int64)
