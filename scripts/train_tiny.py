@@ -1,12 +1,13 @@
 """Train a small GPT by a plan, or on one dataset, and resume it on any number of ranks.
 
 torchrun --standalone --nproc-per-node 2 scripts/train_tiny.py run.yaml --checkpoint out/run
-torchrun --standalone --nproc-per-node 1 scripts/train_tiny.py run.yaml --checkpoint out/run
+python scripts/train_tiny.py run.yaml --checkpoint out/run
 """
 
 import argparse
 import gc
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -82,7 +83,10 @@ def main() -> None:
     without_plan.add_argument("--seq-len", type=int, default=64)
     args = parser.parse_args()
 
-    dist.init_process_group("gloo")
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    else:  # started without torchrun
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     train(args)
     gc.collect()  # a model that outlives its process group can deadlock gloo on the way out
     dist.barrier()

@@ -20,7 +20,8 @@ def start_training(ranks, *arguments):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, ROOT / "scripts/train_tiny.py", *arguments]
-    return [start(command, env | {"RANK": str(rank)}, stderr=None) for rank in range(ranks)]
+    places = [{"RANK": str(rank)} for rank in range(ranks)] if ranks > 1 else [{}]  # one needs no torchrun
+    return [start(command, env | place, stderr=None) for place in places]
 
 
 def logged_steps(ranks, until=None):

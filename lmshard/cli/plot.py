@@ -17,7 +17,7 @@ try:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
     from matplotlib.patches import Patch
-    from matplotlib.ticker import FuncFormatter, PercentFormatter
+    from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 except ImportError:
     raise LmshardError("--plot needs matplotlib. Install it with `pip install 'lmshard[plot]'`.") from None
 
@@ -114,8 +114,7 @@ def lengths(figure: Figure, result: Result) -> None:
         starts, counts = ([bucket[key] for bucket in buckets] for key in ("from", "documents"))
         bars = axes.bar(starts, counts, width=starts, align="edge", edgecolor="white")
         axes.bar_label(bars, [short(count) for count in counts])
-        axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda length, _: f"{length:,.0f}"))
+        _log_scale(axes, 2)
         axes.yaxis.set_major_formatter(_counts())
         title = f"{dataset['path']}: mean {dataset['lengths']['mean']:,.0f}, longest {dataset['lengths']['longest']:,}"
         axes.set(title=safe(title), ylabel="pieces" if dataset.get("packing") else "documents")
@@ -138,7 +137,8 @@ def breakdown(figure: Figure, result: Result) -> None:
             axes.barh(np.arange(len(rows)) - 0.4 + number * height, shares, height, align="edge", label=label)
     if is_curve:
         axes.set(title=f"What {field} >= x keeps, at its quantiles", xlabel="x", ylim=(0, None))
-        axes.set_xscale("log" if 0 < 100 * rows[0]["value"] < rows[-1]["value"] else "linear")
+        if 0 < 100 * rows[0]["value"] < rows[-1]["value"]:
+            _log_scale(axes, 10)
     else:
         figure.set_figheight(1.8 + 0.32 * len(rows))
         axes.set_yticks(range(len(rows)), [_label(row["value"]) for row in rows])
@@ -152,6 +152,13 @@ def _label(value: object) -> str:
     """A long one keeps its end, which is where paths and URLs differ."""
     text = "(null)" if value is None else safe(str(value))
     return text if len(text) <= 44 else f"{text[:14]}…{text[-29:]}"
+
+
+def _log_scale(axes: Axes, base: int) -> None:
+    """With plain numbers: its own labels are TeX, which is off."""
+    axes.set_xscale("log", base=base)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.12g}"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
 
 
 def _counts() -> FuncFormatter:

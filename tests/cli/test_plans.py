@@ -94,7 +94,7 @@ def test_seen_says_which_test_records_a_checkpoint_has_met(plan, shown, dataset,
     run("find", dataset.path, "--overlap", tests, "--ngram", 200, "-o", tmp_path / "leaked.jsonl")
     assert run("seen", plan, tmp_path / "leaked.jsonl", "--step", 30).stdout.splitlines()[:2] == [
         "1 of 2 listed documents was served before step 30.",
-        "The list matches those with at least 1 test record: 2",
+        "The served documents overlap test record 2.",
     ]
 
 
@@ -135,7 +135,7 @@ def test_flags_that_do_not_fit_a_plan(plan, flags, code, message):
 
 
 @pytest.mark.slow
-def test_pictures_name_what_they_show(plan, dataset, chat_dataset, tmp_path):
+def test_pictures_name_what_they_show(plan, dataset, chat_dataset, tokenize, tmp_path):
     import matplotlib
 
     def words(*arguments):
@@ -147,6 +147,8 @@ def test_pictures_name_what_they_show(plan, dataset, chat_dataset, tmp_path):
     assert words(dataset.path, chat_dataset.path) >= {"length in tokens", "documents", "256"}
     assert words(chat_dataset.path, "--by", "_source") >= {"Shares by _source", "trained tokens"}
     assert "What _tokens >= x keeps, at its quantiles" in words(dataset.path, "--by", "_tokens")
+    wide = tokenize(write_jsonl(tmp_path / "wide.jsonl", ["a " * int(1.2**power) for power in range(45)]))
+    assert words(wide.path, "--by", "_tokens") >= {"10", "100", "1,000"}
     assert "End it with .png" in run("inspect", plan, "--plot", tmp_path / "plot", code=1).stderr
 
 
