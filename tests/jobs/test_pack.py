@@ -123,6 +123,17 @@ def test_rows_are_fair_samples(length, seed):
     assert np.percentile(np.bincount(row_of), 90) < 1.7 * np.percentile(np.bincount(row_of), 10)
 
 
+@pytest.mark.parametrize("spread", [1, 1.5])
+@pytest.mark.parametrize("seed", range(3))
+def test_copies_part_though_no_row_can_be_spared(spread, seed):
+    sizes = np.tile(np.random.default_rng(seed).lognormal(6.3, spread, 2000).astype(int).clip(1, 8000), 2)
+    placed = place(sizes, None, RowShape(8192), "best-fit", "split", key=seed)
+    row_of = (placed.starts // 8192)[np.argsort(placed.documents)]
+    assert placed.size // 8192 <= len(plain_rows(sizes.tolist(), 8192, "best-fit"))
+    assert np.bincount(row_of, sizes).max() <= 8192
+    assert np.count_nonzero(row_of[:2000] == row_of[2000:]) < 100  # best fit joins over 500
+
+
 @pytest.mark.parametrize("cap", [4, 8, 10])
 def test_a_cap_keeps_most_copies_apart(cap):
     sizes = np.tile(np.random.default_rng(0).lognormal(5.3, 0.35, 450).astype(int), 2)

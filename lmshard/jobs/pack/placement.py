@@ -20,6 +20,7 @@ _LEFT_ONE_IN = 100  # of the pieces, which best fit may place after all
 _TINY_FRACTION = 16
 _LONG_ROWS_ONE_IN = 20
 _LEAST_SPARES = 1000
+_TRADING_EFFORT = 200_000  # in pieces looked at
 
 
 class Placement(NamedTuple):
@@ -152,6 +153,7 @@ def fair_rows(sizes: Array, seq_len: int, most_pieces: int | None, key: int) -> 
     Best fit gathers pieces of one length, such as the copies of a document. So its rows of short pieces are made again
     at random. Where that takes too many rows, fewer pieces count as short. Beside many rows of a long piece, those of
     tiny ones are mixed among themselves: they are the cheap rows with which `balance` makes up for the dear ones.
+    Where the rows are so few that none may be added, that often fails, so they also trade pieces.
     """
     fitted = best_fit(sizes, seq_len)
     rows = fitted.copy()
@@ -177,6 +179,10 @@ def fair_rows(sizes: Array, seq_len: int, most_pieces: int | None, key: int) -> 
             break
     if tiny:
         mix(0, tiny, 2 * len(longest) + spare)
+    if not spare:
+        for is_alike in (longest > tiny, longest <= tiny):
+            pieces = np.flatnonzero(is_alike[fitted])
+            rows[pieces] = _traded(sizes[pieces], rows[pieces], key)
     if most_pieces and np.bincount(rows).max(initial=0) > most_pieces:
         rows = _evenly(sizes, seq_len, most_pieces)
     used = np.flatnonzero(np.bincount(rows))
@@ -220,6 +226,22 @@ def _at_random(sizes: Array, seq_len: int, allowed: int, key: int) -> Array:
         pool = _shuffled(pool[found < 0], derive_key(key, effort))
     rest = greedy(sizes[pool], seq_len)
     rows[pool] = made + (rest if made + rest.max(initial=-1) < allowed else best_fit(sizes[pool], seq_len))
+    return rows
+
+
+def _traded(sizes: Array, rows: Array, key: int) -> Array:
+    """Rows trade bundles of pieces that have equal sums. That is slow to mix, but needs no slack."""
+    order, rows = np.arange(len(sizes)), rows.copy()
+    for turn in range(min(len(sizes) // 2, _TRADING_EFFORT // max(1, len(sizes)))):
+        order = _shuffled(order, derive_key(key, "bundles", turn))
+        order = order[_sorted_by(rows[order])]
+        opens_bundle = differs_from_previous(rows[order]) | (scramble(order, derive_key(key, "cuts", turn)) & 1 == 0)
+        firsts = np.flatnonzero(opens_bundle)
+        sums = np.add.reduceat(sizes[order], firsts)
+        takers = _shuffled(np.arange(len(sums)), derive_key(key, "trades", turn))
+        homes = np.empty_like(firsts)
+        homes[takers[_sorted_by(sums[takers])]] = rows[order[firsts[_sorted_by(sums)]]]
+        rows[order] = homes[np.cumsum(opens_bundle) - 1]
     return rows
 
 
