@@ -31,7 +31,7 @@ from lmshard.storage.object_store import folder_for_copies, writing_with_copy
 FileEvent = tuple[int, Event]  # with the number of its file
 _FIELD_RANGE = ("fields_start", "fields_end")
 _BORROWED = (layout.SHARDS, layout.MASKS)
-_SHORT_RUN_BYTES = 1 << 30
+_SHORT_RUN_BYTES = 2 << 30  # of input for each worker, which is about half a minute of text
 _PARTS_AT_ONCE = 8  # whose indexes are held while they are fetched from a store
 _GROUP_DOCUMENTS, _GROUP_SLICES = 4 << 20, 256
 
@@ -78,7 +78,7 @@ def part_store(
     workspace = stages.workspace
     store = PartStore(str(workspace.folder), kind, dtype, fields=fields)
     if not workspace.folder.is_remote:
-        is_short = input_bytes is not None and input_bytes <= _SHORT_RUN_BYTES
+        is_short = input_bytes is not None and input_bytes <= _SHORT_RUN_BYTES * stages.workers
         in_memory = is_short and stages.executor.shares_memory and workspace.rely_on_memory()
         if not in_memory:  # the run may have begun as a short local one
             workspace.flush_parts()
