@@ -31,7 +31,7 @@ from lmshard.storage import Location
 from lmshard.storage.arrays import Items, LazyArray, Pending
 from lmshard.storage.location import FileInfo, Section, waiting_out_outages
 
-_CHECK_SECONDS = 0.001  # so that a loop that does nothing but read is not slowed
+_CHECK_SECONDS = 0.01  # less than a training step, and enough that a loop which only reads is not slowed
 _STALE_SECONDS = 1  # a request that is unanswered after so long may be pausing between retries
 _STORE_CLOCK_SECONDS = 1  # a store rounds its times down to this
 
