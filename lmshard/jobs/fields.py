@@ -18,6 +18,7 @@ from lmshard.format.writing import Hashing
 from lmshard.inputs.keep import from_cells
 from lmshard.storage import Location, locate
 
+MOST_GROUP_BYTES = 2**31 - 1  # which is all that the offsets of an Arrow array can count
 _NUMBERS = {"int": np.int64, "float": np.float64}
 _ARRAY_OF = b"\xdd"  # in MessagePack, before four bytes of length
 
@@ -44,6 +45,11 @@ def write_fields(file: Location, types: Types, tables: Iterable[Any]) -> str:
 
 def table_of(entries: Array, packed: bytes, names: Sequence[str], types: Types, sources_file: str) -> Any:
     """`packed` has the values of `names` for each entry, as `pack_values` gave them. Other fields are null."""
+    if len(packed) > MOST_GROUP_BYTES:
+        raise LmshardError(
+            f"The fields of {len(entries):,} documents in a row take {len(packed):,} bytes, and the limit is "
+            f"{MOST_GROUP_BYTES:,}. Leave the longest field out of --keep, and run again with --overwrite."
+        )
     rows = msgspec.msgpack.decode(_ARRAY_OF + len(entries).to_bytes(4, "big") + packed) if names else []
     values = dict(zip(names, map(list, zip(*rows))))
     arrays = origin_columns(entries, _sources(sources_file))

@@ -406,3 +406,11 @@ def test_maps_are_kept_and_binary_data_is_refused(tokenize, tmp_path):
     data = tokenize(tmp_path / "a.parquet", "--keep", "map", "--val-tokens", 0)
     assert data.table()["map"].to_pylist() == [{"a": 1}, None]
     assert "binary data" in tokenize.error(tmp_path / "a.parquet", "--keep", "md5", out=tmp_path / "other")
+
+
+def test_fields_past_what_arrow_holds_are_refused(tiny, texts, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmshard.jobs.fields.MOST_GROUP_BYTES", 5000)
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": text, "html": "x" * 1000} for text in texts[:20]])
+    command = ("tokenize", source, "-o", tmp_path / "out", "--tokenizer", tiny)
+    assert "Leave the longest field out of --keep" in run(*command, "--keep", "html", code=1).stderr
+    run(*command, "--overwrite")
