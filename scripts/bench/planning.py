@@ -32,14 +32,18 @@ print(json.dumps({"seconds": time.perf_counter() - began}))
 """
 
 
+def write_sparse_shard(file: Path, size: int) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(file, "wb") as stream:
+        stream.truncate(stream.write(header_of(np.dtype(np.uint16), (size,))) + 2 * size)
+
+
 def sparse_dataset(folder: Path, sizes: list[int], model: dict[str, Any]) -> None:
     """Shards of zeros, under the manifest of a real dataset. It lists an input for every 150M tokens."""
     shards, probe = [], probe_of([np.zeros(part.stop - part.start, np.uint16) for part in probe_ranges(min(sizes))])
-    for name in layout.shard_folders("text"):
-        (folder / name).mkdir(parents=True)
+    (folder / layout.INDEX).mkdir(parents=True)
     for number, size in enumerate(sizes, 1):
-        with open(folder / layout.shard_file(layout.SHARDS, number, size), "wb") as file:
-            file.truncate(file.write(header_of(np.dtype(np.uint16), (size,))) + 2 * size)
+        write_sparse_shard(folder / layout.shard_file(layout.SHARDS, number, size), size)
         (folder / layout.shard_file(layout.INDEX, number, size)).touch()  # plain windows do not read it
         counts = {"number": number, "tokens": size, "trained": size, "documents": 1}
         shards.append(model["shards"][-1] | counts | {"probes": {layout.SHARDS: probe}})
@@ -48,7 +52,7 @@ def sparse_dataset(folder: Path, sizes: list[int], model: dict[str, Any]) -> Non
     (folder / layout.MANIFEST).write_text(manifest_text(manifest | {"checksum": manifest_checksum(manifest)}))
 
 
-def sparse_plan(folder: Path, shard_tokens: int) -> Path:
+def sparse_plan(folder: Path, shard_tokens: int, is_bare: bool) -> Path:
     """The sources hold 15T tokens too, and their sizes fall as 1 / n. Each stage has its own weights and shape."""
     rng, shares = np.random.default_rng(0), 1 / np.arange(1, SOURCES + 1)
     folder.mkdir()
@@ -57,7 +61,12 @@ def sparse_plan(folder: Path, shard_tokens: int) -> Path:
     sources, model = {}, json.loads((folder / "model" / layout.MANIFEST).read_text())
     for number, tokens in enumerate(shares / shares.sum() * TOKENS):
         whole, rest = divmod(int(tokens), shard_tokens)
-        sparse_dataset(folder / f"source-{number}", [shard_tokens] * whole + [rest], model)
+        source, sizes = folder / f"source-{number}", [shard_tokens] * whole + [rest]
+        if is_bare:
+            for at, size in enumerate(sizes, 1):
+                write_sparse_shard(source / f"s_i_{at}_t_{size}.npy", size)
+        else:
+            sparse_dataset(source, sizes, model)
         sources[f"source-{number}"] = {"path": f"source-{number}", "max_epochs": 8}
     stages = [
         {
@@ -80,9 +89,10 @@ def place_documents(plan: lmshard.Plan) -> None:
         plan.schedule.steps_serving(number, starts, starts + rng.integers(100, 10_000, len(starts)), plan.steps)
 
 
-def at_scale(bench: Bench, shard_tokens: int) -> dict[str, Any]:
-    path = sparse_plan(bench.scratch / "sparse-plan", shard_tokens)
-    result: dict[str, Any] = {"shards": sum(1 for _ in path.parent.glob("source-*/shards/*"))}
+def at_scale(bench: Bench, shard_tokens: int, is_bare: bool) -> dict[str, Any]:
+    path = sparse_plan(bench.scratch / "sparse-plan", shard_tokens, is_bare)
+    result: dict[str, Any] = {"bare": is_bare}
+    result["shards"] = sum(1 for _ in path.parent.glob("source-*/*.npy" if is_bare else "source-*/shards/*"))
     for step, share in ("first", 0), ("middle", 0.5), ("last", 1):
         runs = [output(sys.executable, "-c", FIRST_BATCH, path, share)["seconds"] for _ in range(bench.repeats)]
         result[f"seconds to a batch of the {step} step"] = statistics.median(runs)
@@ -113,8 +123,8 @@ def beside_a_mixture(bench: Bench, sources: int, max_seq_len: int) -> dict[str, 
 
 
 def measure(bench: Bench) -> Results:
-    for shard_tokens in (10**9, 10**8):
-        yield at_scale(bench, shard_tokens)
+    for shard_tokens, is_bare in ((10**8, True), (10**9, False), (10**8, False)):
+        yield at_scale(bench, shard_tokens, is_bare)
     for sources in (1, 4, 100):
         for max_seq_len in (LENGTH, 4 * LENGTH):
             yield beside_a_mixture(bench, sources, max_seq_len)
