@@ -232,7 +232,7 @@ def _at_random(sizes: Array, seq_len: int, allowed: int, key: int) -> Array:
 def _traded(sizes: Array, rows: Array, key: int) -> Array:
     """Rows trade bundles of pieces that have equal sums. That is slow to mix, but needs no slack."""
     order, rows = np.arange(len(sizes)), rows.copy()
-    for turn in range(min(len(sizes) // 2, _TRADING_EFFORT // max(1, len(sizes)))):
+    for turn in range(min(2 * len(sizes), _TRADING_EFFORT // (len(sizes) + 200))):
         order = _shuffled(order, derive_key(key, "bundles", turn))
         order = order[_sorted_by(rows[order])]
         opens_bundle = differs_from_previous(rows[order]) | (scramble(order, derive_key(key, "cuts", turn)) & 1 == 0)
