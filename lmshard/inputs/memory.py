@@ -24,11 +24,13 @@ if TYPE_CHECKING:
 
 _ARGUMENT = re.compile(r"(?P<name><\w+( (?P<digest>\w+))?>\.(jsonl|parquet))(?(digest)@(?P<descriptor>\d+))")
 _URL = re.compile(r"@?\w+://")
+_BETWEEN_WORDS = re.compile("[ \u3001\u3002\uff01\uff0c\uff1f]")  # Chinese and Japanese have only punctuation
 _NAMES_TRIED, _LONGEST_NAME = 100, 400
 _AS_RECORDS = "If these are texts, give them as records: [{'text': text} for text in texts]."
 _CHUNK_BYTES = 1 << 18
 _GROUP_BYTES, _GROUP_ROWS = 16 << 20, 10_000  # in a row group of the copy
 
+_partly_read: dict[int, Iterator[Any]] = {}  # kept alive, so that no other gets its id
 ask_caller: Callable[[], bytes] = bytes  # for the next chunk, which is empty at the end. The job's process sets this.
 
 
@@ -80,7 +82,8 @@ class Data:
 def names_or_data(given: Any, may_be_deleted: bool = False) -> Any:
     """What a keyword for inputs was given: `Data`, or else names, which the option will check.
 
-    Strings are texts unless the first is written as a path. A list, being the usual way to give names, must be plainer.
+    Strings are texts unless the first is written as a path. A list is the usual way to give names, so it holds texts
+    only if the first or most of them cannot be names, and none exists.
     """
     datasets = sys.modules.get("datasets")
     if datasets and isinstance(given, datasets.DatasetDict | datasets.IterableDatasetDict):
@@ -97,15 +100,30 @@ def names_or_data(given: Any, may_be_deleted: bool = False) -> Any:
     if not isinstance(given, Iterable) or isinstance(given, str | bytes | set | frozenset | IOBase):
         return given
     rest = iter(given)
+    if rest is given:
+        rest = _read_once(rest)
     if not (firsts := list(itertools.islice(rest, 1))):
         return []
     first, items = firsts[0], itertools.chain(firsts, rest)
     is_name = isinstance(first, str) and _is_written_as_path(first)
     if isinstance(first, str) and isinstance(given, list | tuple):
-        is_name = may_be_deleted or not _is_prose(first) or any(map(_exists, given[:_NAMES_TRIED]))
+        some = given[:_NAMES_TRIED]
+        prose = [isinstance(each, str) and _is_prose(each) for each in some]
+        is_name = may_be_deleted or not (prose[0] or 2 * sum(prose) > len(some)) or any(map(_exists, some))
     if not is_name and not isinstance(first, os.PathLike | bytes):
         return Data(given, items, length)
     return list(items if may_be_deleted else map(_refuse_text, items))
+
+
+def _read_once(iterator: Iterator[Any]) -> Iterator[Any]:
+    """A call that fails or stops at a limit has read ahead, so another call would lack those items, and not know."""
+    if id(iterator) in _partly_read:
+        raise LmshardError(
+            f"An earlier call has read part of this {type(iterator).__name__}, so some items are gone. Make it again."
+        )
+    _partly_read[id(iterator)] = iterator
+    yield from itertools.chain(iterator)  # which has no `close` to pass on to the caller's generator
+    del _partly_read[id(iterator)]
 
 
 def _is_written_as_path(text: str) -> bool:
@@ -115,8 +133,8 @@ def _is_written_as_path(text: str) -> bool:
 
 def _is_prose(text: str) -> bool:
     """Whether it cannot be a mistyped name: it has lines or is long, or has words and no slash, star or extension."""
-    is_words = " " in text and not re.search(r"[/*]|\.\w+$", text)
-    return is_words or (not _URL.match(text) and ("\n" in text.strip() or len(text) > _LONGEST_NAME))
+    is_words = bool(_BETWEEN_WORDS.search(text)) and not re.search(r"[/*]|\.\w+$", text)
+    return not text or is_words or (not _URL.match(text) and ("\n" in text.strip() or len(text) > _LONGEST_NAME))
 
 
 def _exists(name: Any) -> bool:
@@ -131,9 +149,7 @@ def _exists(name: Any) -> bool:
 def _refuse_text(name: Any) -> Any:
     if not isinstance(name, str) or not re.search(r"\s", name) or _URL.match(name) or _exists(name):
         return name
-    raise LmshardError(
-        f"{name[:80]!r} does not exist. Strings are taken for paths if the first could be one. {_AS_RECORDS}"
-    )
+    raise LmshardError(f"{name[:80]!r} does not exist, and some of the strings look like paths. {_AS_RECORDS}")
 
 
 @contextmanager

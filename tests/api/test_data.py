@@ -75,6 +75,23 @@ def test_a_list_of_texts(make, first):
 
 
 @slow
+@pytest.mark.parametrize("given", [["", " = Title = \n", "A game.\n"], ["Pi is 3.14", "Is it?", "It is."], ["你好。"]])
+def test_a_list_whose_first_text_is_odd(make, given):
+    assert decoded(make(given)) == list(filter(None, given))
+
+
+@slow
+@pytest.mark.parametrize("mistake", [{"tokenizer": "./absent"}, {"shard_tokens": "lots"}])
+def test_a_generator_that_a_refused_call_has_read_from_is_not_taken_for_whole(make, mistake):
+    given = (f"Text number {number}." for number in range(200_000))
+    with pytest.raises(lmshard.LmshardError):
+        make(given, **mistake)
+    with pytest.raises(lmshard.LmshardError, match="Make it again"):
+        make(given)
+    assert next(given).startswith("Text number")  # it is still the caller's
+
+
+@slow
 def test_texts_that_are_taken_for_names_are_told_the_remedy(make):
     make(["A first text."])
     for texts, options in ((["hello", "world"], {}), (["Is it?\n" * 999], {"append": True})):
