@@ -46,12 +46,15 @@ def boundaries(position_ids: Array, most_documents: int | None = None) -> dict[s
     }
 
 
-def collate(items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Make items of `lmshard.torch.Dataset` into the batch that `lmshard.torch.Loader` would give."""
+def collate(items: Sequence[Mapping[str, Any]], max_docs_per_row: int | None = None) -> dict[str, Any]:
+    """Make items of `lmshard.torch.Dataset` into the batch that `lmshard.torch.Loader` would give.
+
+    Items know their pack's `max_docs_per_row`, unless they were rebuilt as plain dicts.
+    """
     batch: dict[str, Any] = default_collate([dict(item) for item in items])
     # The Trainer rebuilds each item, so only its values can show that it is isolated: its first label is ignored.
     if "position_ids" in batch and "labels" in batch and (batch["labels"][:, 0] == IGNORE).any():
-        caps = [getattr(item, "most_documents", None) or 0 for item in items]
+        caps = [getattr(item, "most_documents", None) or max_docs_per_row or 0 for item in items]
         batch |= boundaries(batch["position_ids"].numpy(), max(caps) if all(caps) else None)
     return batch
 

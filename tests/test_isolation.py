@@ -1,6 +1,5 @@
 """A packed row gives a real model the logits and loss of its documents alone, or something raises."""
 
-import copy
 from itertools import pairwise
 
 import pytest
@@ -159,9 +158,15 @@ def test_items_are_batched_as_the_loader_does(packed, capped, dataset, workers):
         expected = plain(next(lmshard.torch.Loader(data, 96, 4, **options)))
         assert expected.keys() == {*fields, *brought}
         items = lmshard.torch.Dataset(data, 96, **options)
-        as_given = copy.copy if data is capped else dict  # the Trainer rebuilds its items, which loses the cap
-        assert plain(collate([as_given(items[number]) for number in range(4)])) == expected
+        rebuilt = [dict(items[number]) for number in range(4)]  # as the Trainer gives them
+        assert plain(collate(rebuilt, max_docs_per_row=3 if data is capped else None)) == expected
         assert plain(next(iter(DataLoader(items, 4, num_workers=workers)))) == expected
+
+
+def test_a_cap_that_the_rows_pass_is_refused(packed):
+    items = lmshard.torch.Dataset(packed, fields=("input_ids", "labels"))
+    with pytest.raises(LmshardError, match="the pack's own cap"):
+        collate([items[number] for number in range(4)], max_docs_per_row=1)
 
 
 @pytest.mark.parametrize("rows", ["packed", "capped"])

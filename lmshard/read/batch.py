@@ -54,6 +54,8 @@ def segment_edges(is_start: Array, most_documents: int | None) -> Array:
     """Through the rows laid end to end. Under a cap, the last is repeated up to the most that such rows can have."""
     starts = np.flatnonzero(is_start)
     segments = len(is_start) * (most_documents + 1) if most_documents else len(starts)
+    if segments < len(starts):
+        raise LmshardError(f"A row has more documents than max_docs_per_row={most_documents}. Give the pack's own cap.")
     return np.append(starts, np.full(segments + 1 - len(starts), is_start.size)).astype(np.int32)
 
 
