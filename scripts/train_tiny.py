@@ -50,10 +50,11 @@ def train(args: argparse.Namespace) -> None:
 
     def state() -> dict:
         weights, moments = get_state_dict(model, optimizer)
-        return {"model": weights, "optimizer": moments, "loader": loader}
+        return {"model": weights, "optimizer": moments}
 
     # A checkpoint's .metadata is written last, so one that a kill has cut short lacks it.
     if args.checkpoint and (finished := sorted(args.checkpoint.glob("step-*/.metadata"))):
+        dcp.load({"loader": loader}, checkpoint_id=finished[-1].parent)  # first, since it explains an edited plan
         dcp.load(saved := state(), checkpoint_id=finished[-1].parent)
         set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
 
@@ -69,7 +70,9 @@ def train(args: argparse.Namespace) -> None:
         if dist.get_rank() == 0:
             print(json.dumps({"step": step, "stage": loader.stage, "loss": total.item()}), flush=True)
         if args.checkpoint and (loader.step % args.save_every == 0 or loader.step == plan.steps):
-            dcp.save(state(), checkpoint_id=args.checkpoint / f"step-{loader.step:09}")
+            dcp.save(state() | {"loader": loader}, checkpoint_id=args.checkpoint / f"step-{loader.step:09}")
+            if dist.get_rank() == 0:  # for --state in `show` and `seen`
+                (args.checkpoint / "loader.json").write_text(json.dumps(loader.state_dict()))
 
 
 def main() -> None:

@@ -136,7 +136,7 @@ def breakdown(figure: Figure, result: Result) -> None:
             height = 0.8 / len(keys)
             axes.barh(np.arange(len(rows)) - 0.4 + number * height, shares, height, align="edge", label=label)
     if is_curve:
-        axes.set(title=f"What {field} >= x keeps, at its quantiles", xlabel="x", ylim=(0, None))
+        axes.set(title=f"What {field} >= x keeps, at its quantiles", xlabel=f"x, a value of {field}", ylim=(0, None))
         if 0 < 100 * rows[0]["value"] < rows[-1]["value"]:
             _log_scale(axes, 10)
     else:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from lmshard.display import activity
-from lmshard.errors import LmshardError
+from lmshard.errors import LmshardError, did_you_mean_path
 from lmshard.format import layout
 from lmshard.format.manifest import read_manifest
 from lmshard.jobs.dataset import is_unfinished_append
@@ -45,7 +45,8 @@ def _of_folder(out: Location) -> dict[str, Any]:
         if not is_unfinished_append(record, manifest):
             return {"path": str(out), "state": "done", **summarize(manifest)}
     if record is None:
-        raise LmshardError(f"No lmshard run has begun in {out}. Name the folder that was given to -o.")
+        hint = "" if out.is_remote or out.is_folder() else did_you_mean_path(str(out))
+        raise LmshardError(f"No lmshard run has begun in {out}. Name the folder that was given to -o.{hint}")
     folder = out / layout.WORK / record.run
     stage = StageStatus.read(folder)
     try:

@@ -365,7 +365,7 @@ class TokenizeOptions(RecordOptions, DocumentOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.inputs:
-            raise OptionError("Missing argument INPUT: the list of inputs is empty.")
+            raise OptionError("Missing argument INPUT: the list of inputs is empty, or the iterator is used up.")
         if self.val_input and (self.val_tokens is not None or self.is_set("val_from")):
             raise LmshardError("--val-input makes shard 0 of all those inputs. Leave out --val-tokens and --val-from.")
         for role, wanted, token in (("bos", self.bos, self.bos_token), ("eos", self.eos, self.eos_token)):
@@ -675,7 +675,7 @@ class ShowOptions(Options):
         if wants_steps and self.doc is not None:
             raise OptionError("Give either --doc, or --step or --state.")
         describes_steps = self.seq_len or max(self.steps, self.batch_size, self.world_size, self.rank + 1) > 1
-        if not wants_steps and self.doc is None and (self.plan or describes_steps):
+        if not wants_steps and self.doc is None and not self.plan and describes_steps:
             raise OptionError("Say which step to print, as in --step 0.")
         if len(self.datasets) != 1 and not self.state:
             raise OptionError("Name one dataset or plan. For a mixture, pass a saved loader state with --state.")

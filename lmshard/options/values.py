@@ -84,7 +84,7 @@ class Texts(Value):
         if isinstance(given, set | frozenset):
             raise ValueError("a set has no order, and the order decides the bytes. Give a sorted list.")
         if isinstance(given, Mapping | io.IOBase):  # which could be iterated, but do not mean that
-            raise ValueError(f"it takes names or paths, and not a value of type {type(given).__name__}.")
+            raise ValueError(f"it takes names or paths, and not a value of type {type(given).__name__}. Name the file.")
         is_several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
         return tuple(map(Text().check, given if is_several else [given]))
 

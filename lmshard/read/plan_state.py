@@ -138,8 +138,8 @@ def _differences(plan: Plan, saved: SavedPlan, numbers: Mapping[str, int]) -> It
         if plan.max_seq_len != saved.max_seq_len and not all(plan.sources[name].seq_len for name in slots):
             yield (
                 f"Its max_seq_len is {plan.max_seq_len}, which by default is its longest seq_len, and the run's data "
-                f"was cut into windows of {saved.max_seq_len}. Write max_seq_len: {saved.max_seq_len} in the plan. No "
-                "row can be longer than that."
+                f"was cut into windows of {saved.max_seq_len}. Write max_seq_len: {saved.max_seq_len} in the plan, "
+                "and give no stage longer rows."
             )
     if plan.steps < saved.step:
         yield f"It ends after {plan.steps:,} steps, with stage {plan.stages[-1].name}. Lengthen it."

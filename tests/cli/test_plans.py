@@ -44,6 +44,10 @@ def served_at(steps):
     return found
 
 
+def test_show_without_flags_prints_the_first_step(plan, shown):
+    assert run_json("show", plan)["steps"] == shown[:1]
+
+
 def test_inspect_gives_each_stage_what_the_loader_serves(plan):
     loader, tokens = lmshard.Loader(lmshard.Plan(plan), fields=("input_ids", "source_ids")), defaultdict(int)
     for batch in loader:

@@ -167,14 +167,14 @@ class _CorpusEncoder:
             if is_full and not train:
                 raise BadInput(plan.too_long(self._counter.length_at_cut))
             counts = Counter(accounting["skipped"]) - skipped_in_training
-            skipped = ", ".join(f"{count:,} {reason}" for reason, count in counts.items()) or "none"
+            which = "--val-input" if train else "the input"
+            if not counts:
+                raise BadInput(f"There are no records in {which}. Check that it is not empty, and --format.")
+            skipped = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
             suspects = "the files, --text-field and --skip-docs"
             if FILTERED in counts:
                 suspects = f'--where "{plan.recipe.where:.200}"; then {suspects}'
-            raise BadInput(
-                f"No documents are left of {'--val-input' if train else 'the input'} (records skipped: {skipped}). "
-                f"Check {suspects}."
-            )
+            raise BadInput(f"No documents are left of {which} (records skipped: {skipped}). Check {suspects}.")
         if train and (empty := [name for name, kind in self._types.items() if kind is None]):
             self._stages.observer.warn(f"No document has a value for {', '.join(map(repr, empty))}. Check --keep.")
         if self._choice:

@@ -271,8 +271,8 @@ def _refusal(changes: list[_Change], out: str) -> str:
     old_name = "" if entry["name"] == item.name else f" as {entry['name']}"
     count = f"In all, {len(changes):,} files have changed. " if len(changes) > 1 else ""
     return (
-        f"{item.name} has changed since {out} took it{old_name}: {what}. {count}Name only the new files, and put any "
-        f"new records in a file of their own. To take a change in, {_REBUILD}."
+        f"{item.name} has changed since {out} took it{old_name}: {what}. {count}Name only the new files, and give any "
+        f"new records as an input of their own. To take a change in, {_REBUILD}."
     )
 
 
