@@ -11,6 +11,7 @@ from typing import Any
 from lmshard.errors import LmshardError, keyword, warn
 from lmshard.format.manifest import fingerprint
 from lmshard.read.options import whole_number
+from lmshard.read.plan_sequence import PlanSequence
 from lmshard.read.sequence import SampleSequence
 
 _served: defaultdict[str, list[str]] = defaultdict(list)  # the values that each subject has had here, in turn
@@ -107,11 +108,22 @@ def require_same_data(sequence: SampleSequence, world_size: int | None = None, s
             "or replaced while the ranks opened it, or a machine has an old copy. Bring all copies up to date, and "
             "start the run again."
         )
-    if options.order and not _agrees(distributed, [contents, run], str(options.seed)):
+    stages = _stages_of(sequence)
+    if options.order and not _agrees(distributed, [contents, run], fingerprint([options.seed, stages])):
+        what = "seed" if stages is None else "plan"
         warn(
-            f"Another rank reads {names} with another seed. If they are of one run, they will repeat each other's "
-            "samples: give all ranks the same seed, and each gets its own share of one order."
+            f"Another rank reads {names} with another {what}. If they are of one run, they will repeat each other's "
+            f"samples: give all ranks the same {what}, and each gets its own share of one order."
         )
+
+
+def _stages_of(sequence: SampleSequence) -> list[object] | None:
+    """All that decides their rows, if it has a plan."""
+    if not isinstance(sequence, PlanSequence):
+        return None
+    schedule = sequence.plan.schedule
+    stages = zip(schedule.stages, schedule.mixtures)
+    return [(stage.steps, stage.seq_len, stage.global_batch_size, mixture.weights) for stage, mixture in stages]
 
 
 def _agrees(distributed: ModuleType, subject: object, value: str) -> bool:
