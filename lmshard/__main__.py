@@ -5,9 +5,9 @@ from lmshard.interpreter import drop_working_folder
 
 def main(*arguments: str) -> None:
     drop_working_folder()  # which `python -m lmshard` puts on the path
-    from lmshard.runner.process import use_no_thread_pools
+    from lmshard.runner.process import configure_libraries
 
-    use_no_thread_pools()  # before numpy is imported, which would start a spinning thread for each core
+    configure_libraries()  # before numpy is imported, which would start a spinning thread for each core
     from lmshard import cli
 
     cli.main(arguments or None)

@@ -43,7 +43,7 @@ from lmshard.read.dataset import Dataset, require_still_in_place
 from lmshard.read.exclude import read_exclusions
 from lmshard.runner.process import (
     INTERRUPTS,
-    NO_THREAD_POOLS,
+    LIBRARY_SETTINGS,
     become_driver,
     download_quietly,
     end_with_parent,
@@ -282,7 +282,7 @@ def _perform_in_child(options: ReportOptions, chunks: Iterable[bytes] = (), desc
     options = _with_callers_ray(options)
     ours, theirs = Pipe()
     command, variables = python_command("lmshard.api:main", str(theirs.fileno()), str(os.getpid()))
-    environment = os.environ | variables | NO_THREAD_POOLS
+    environment = os.environ | variables | LIBRARY_SETTINGS
     display = ProgressDisplay(options.quiet)
     inherited = [theirs.fileno(), *descriptors, *_descriptors(options)]
     child = None

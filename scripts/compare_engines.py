@@ -19,7 +19,7 @@ import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from lmshard.runner.process import use_no_thread_pools
+from lmshard.runner.process import configure_libraries
 from lmshard.tokenizer import patterns
 from lmshard.tokenizer.engine import Engine
 
@@ -140,7 +140,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(SPLITS):
         parser.error(f"there is no pattern {unknown.pop()!r}. Choose from {', '.join(SPLITS)}")
-    use_no_thread_pools()
+    configure_libraries()
     failed = False
     for name in options.names or SPLITS:
         engine = Engine(tokenizer_json(name, options.seed), parse_special=bool(options.seed % 2), fast=True)

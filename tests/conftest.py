@@ -14,12 +14,12 @@ from hypothesis.internal.conjecture import providers  # noqa: E402
 
 from lmshard.runner import workspace as task  # noqa: E402
 from lmshard.runner.local import LocalExecutor  # noqa: E402
-from lmshard.runner.process import use_no_thread_pools  # noqa: E402
+from lmshard.runner.process import configure_libraries  # noqa: E402
 from tests import support, vocabularies  # noqa: E402
 
 # hypothesis also draws the literals of whatever modules are loaded, so its examples would depend on the tests before.
 providers._get_local_constants = providers.Constants
-use_no_thread_pools()  # most tests run the command line in this process, which then forks as a driver does
+configure_libraries()  # most tests run the command line in this process, which then forks as a driver does
 
 
 @pytest.fixture(scope="session", autouse=True)

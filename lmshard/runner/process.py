@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM}
-NO_THREAD_POOLS = {
+LIBRARY_SETTINGS = {
+    # Arrow's own allocator gives each batch's memory back to the kernel, which has to clear it for the next.
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    # Workers are the parallelism. A library's threads in each would overrun the CPUs, and would not survive a fork.
     "FASTOKENS_BPE_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "RAYON_NUM_THREADS": "1",
@@ -24,16 +27,16 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 def become_driver() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's polite end is cleaned up after too
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    use_no_thread_pools()
+    configure_libraries()
     keep_freed_memory()
     # Most objects are modules and tokenizers, which last. Searching them for cycles costs a short run 0.1 s.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
 
 
-def use_no_thread_pools() -> None:
-    """Workers are the parallelism. A library's pool in each would overrun the CPUs, and would not survive a fork."""
-    os.environ.update(NO_THREAD_POOLS)
+def configure_libraries() -> None:
+    """Call before they are imported."""
+    os.environ.update(LIBRARY_SETTINGS)
 
 
 def download_quietly() -> None:

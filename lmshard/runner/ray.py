@@ -14,7 +14,7 @@ import msgspec
 from lmshard import interpreter
 from lmshard.errors import LmshardError, brief
 from lmshard.runner.local import usable_cpus
-from lmshard.runner.process import use_no_thread_pools
+from lmshard.runner.process import configure_libraries
 from lmshard.runner.workspace import Completions, Task, run_task
 from lmshard.storage.location import Denied
 
@@ -106,7 +106,7 @@ class RayExecutor:
 def _run(encoded: bytes) -> bytes | str:
     """A receipt, or the message of an expected failure."""
     interpreter.drop_working_folder()  # which an editable install or the node's PYTHONPATH may name
-    use_no_thread_pools()
+    configure_libraries()
     task = msgspec.msgpack.decode(encoded, type=Task)
     try:
         return (

@@ -25,7 +25,7 @@ from lmshard.errors import LmshardError, tell
 from lmshard.interpreter import python_command
 from lmshard.options.commands import RunOptions
 from lmshard.runner.local import LocalExecutor, WorkerDied, usable_cpus
-from lmshard.runner.process import use_no_thread_pools
+from lmshard.runner.process import configure_libraries
 from lmshard.runner.workspace import FAILED, RUNNING, Completions, Task, receipts_folder
 from lmshard.storage import Location, locate
 
@@ -241,7 +241,7 @@ def _keeps_failing(task: str, log: str) -> LmshardError:
 
 def run_element(folder: str) -> None:
     """The program that one element of a job array runs."""
-    use_no_thread_pools()
+    configure_libraries()
     element = os.environ["SLURM_ARRAY_TASK_ID"]
     tasks = msgspec.msgpack.decode((locate(folder) / f"{element}.tasks").read(), type=list[Task])
     try:

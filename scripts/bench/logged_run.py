@@ -5,11 +5,11 @@ import sys
 import time
 from typing import Any
 
-from lmshard.runner.process import use_no_thread_pools
+from lmshard.runner.process import configure_libraries
 
 
 def main(log: str) -> None:
-    use_no_thread_pools()
+    configure_libraries()
     from lmshard import cli
     from lmshard.runner import local
 

@@ -48,9 +48,9 @@ def trl_pack(source: str, length: str) -> None:
 
 def engines(source: str, tokenizer: str) -> None:
     """Strings and fastokens, as in lmshard, beside Arrow buffers and gigatoken. They take turns, on one thread."""
-    from lmshard.runner.process import keep_freed_memory, use_no_thread_pools
+    from lmshard.runner.process import configure_libraries, keep_freed_memory
 
-    use_no_thread_pools()
+    configure_libraries()
     keep_freed_memory()
     import awkward
     import fastokens
