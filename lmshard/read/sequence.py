@@ -161,7 +161,7 @@ class SampleSequence:
         require_one_tokenizer(datasets)
         self.options = options
         self.seq_len = options.seq_len or _own_length(datasets)
-        self.names = names or [str(path.location if isinstance(path, Dataset) else path) for path in paths]
+        self.names = names or list(map(_name_of, paths))
         self.warnings = [warning for dataset in datasets for warning in dataset.warnings]  # for the caller to warn of
         excluded: Sequence[Excluded | None] = [None] * len(datasets)
         if options.exclude is not None:
@@ -286,9 +286,9 @@ class SampleSequence:
 
     def checked_weights(self, weights: Weights) -> tuple[float, ...]:
         """A weight for each slot."""
-        named = {str(path): weight for path, weight in weights.items()}
+        named = {_name_of(path): weight for path, weight in weights.items()}
         data = self.options.data
-        keys = [str(path) for path in data] if isinstance(data, Mapping) else None
+        keys = list(map(_name_of, data)) if isinstance(data, Mapping) else None
         if keys is None or sorted(named) != sorted(keys):
             raise LmshardError(
                 f"Weights are given for {sorted(named)}, and the loader reads {sorted(self.names)}. "
@@ -354,6 +354,10 @@ class SampleSequence:
             size = self.sizes[self._source_in[slot]]
             samples[mine] = position.growths[slot].samples_at(samples[mine], size, order, seed, slot, self.seq_len)
         return self._source_in[slots], samples
+
+
+def _name_of(source: object) -> str:
+    return str(source.location if isinstance(source, Dataset) else source)
 
 
 def _own_length(datasets: list[Dataset]) -> int:

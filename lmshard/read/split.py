@@ -40,7 +40,8 @@ class Reads(NamedTuple):
 class Split:
     def __init__(self, shard_set: ShardSet, name: str, scattered: bool = False) -> None:
         """`scattered` says that tokens will be read a window at a time, in no order."""
-        shards = [shard for shard in shard_set.shards if (shard.number == 0) == (name == "val")]
+        first_train = bisect_right(shard_set.shards, 0, key=lambda shard: shard.number)
+        shards = shard_set.shards[:first_train] if name == "val" else shard_set.shards[first_train:]
         sizes = [shard.tokens for shard in shards]
         self.name = name
         self.shards = shards
