@@ -298,7 +298,7 @@ def test_the_recipe_for_adding_control_tokens(tmp_path, monkeypatch):
     exec(code, names := {})
     (command,) = (block for block in blocks("docs/chat.md", "sh") if "gpt2-chatml" in block)
     run(*command.split()[1:])
-    (document,) = lmshard.open("sft").documents()
+    (document,) = lmshard.open("sft-gpt2").documents()
     tokenizer = names["tokenizer"]
     assert document.tokens.tolist() == tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
     assert document.tokens[document.loss_mask].tolist() == [*tokenizer.encode("4"), tokenizer.eos_token_id]

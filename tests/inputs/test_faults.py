@@ -194,7 +194,7 @@ def test_a_field_is_not_looked_for_in_plain_text(tokenize, tmp_path):
 
 def test_no_documents_at_all(tokenize, tmp_path):
     assert "2 blank" in tokenize.error(write_jsonl(tmp_path / "a.jsonl", ["", " "]))
-    assert "No documents" in tokenize.error(write(tmp_path / "empty.jsonl", ""))
+    assert "the input has no records" in tokenize.error(write(tmp_path / "empty.jsonl", ""))
 
 
 @pytest.mark.parametrize("codec", CODECS)

@@ -169,7 +169,7 @@ class _CorpusEncoder:
             counts = Counter(accounting["skipped"]) - skipped_in_training
             which = "--val-input" if train else "the input"
             if not counts:
-                raise BadInput(f"There are no records in {which}. Check that it is not empty, and --format.")
+                raise BadInput(f"No documents, since {which} has no records. Check that it is not empty, and --format.")
             skipped = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
             suspects = "the files, --text-field and --skip-docs"
             if FILTERED in counts:
