@@ -1,5 +1,6 @@
 """A template that would loop or print without end is refused, and real ones render as in transformers."""
 
+import gc
 import json
 import resource
 import signal
@@ -28,7 +29,11 @@ SORTS = "{% for a in range(99999) %}{% set x = range(99999) | sort %}{% endfor %
 
 @pytest.fixture
 def little_time(monkeypatch):
+    """A tick that lands in a collector's callback is ignored until the next, and pytest would report that."""
     monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def render(source, conversation=PLAIN):
