@@ -25,7 +25,7 @@ from lmshard.version import __version__
 T = TypeVar("T")
 
 # Raise this whenever a task would give another result, or its files change shape. A run resumes only under its own.
-WORK_FORMAT = 10
+WORK_FORMAT = 11
 PARTS = "parts"  # what one stage hands to the next
 FINISHED = "finished"  # what the job will move into place
 RECORD = "job.json"  # without it, nothing in the work folder is resumed

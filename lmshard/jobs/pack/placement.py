@@ -17,10 +17,11 @@ _MOST_PASSES, _LEAST_EFFORT, _ROUND_EFFORT = 3, 50_000, 1000
 _SLACK_USED = 0.7  # by the rows of one round, of their share
 _MOST_IDLE = 4  # rounds in a row that close nothing
 _LEFT_ONE_IN = 100  # of the pieces, which best fit may place after all
+_TRADED_ONE_IN = 10  # if it has to place more, its rows trade
 _TINY_FRACTION = 16
 _LONG_ROWS_ONE_IN = 20
 _LEAST_SPARES = 1000
-_TRADING_EFFORT = 200_000  # in pieces looked at
+_TRADING_EFFORT, _TURN_EFFORT = 200_000, 200  # in pieces looked at
 
 
 class Placement(NamedTuple):
@@ -153,7 +154,7 @@ def fair_rows(sizes: Array, seq_len: int, most_pieces: int | None, key: int) -> 
     Best fit gathers pieces of one length, such as the copies of a document. So its rows of short pieces are made again
     at random. Where that takes too many rows, fewer pieces count as short. Beside many rows of a long piece, those of
     tiny ones are mixed among themselves: they are the cheap rows with which `balance` makes up for the dear ones.
-    Where the rows are so few that none may be added, that often fails, so they also trade pieces.
+    Where the rows are so few that none may be added, that often fails, and they trade pieces instead.
     """
     fitted = best_fit(sizes, seq_len)
     rows = fitted.copy()
@@ -174,15 +175,13 @@ def fair_rows(sizes: Array, seq_len: int, most_pieces: int | None, key: int) -> 
         return fits
 
     bounds = {int(longest.max(where=longest <= seq_len // fraction, initial=0)) for fraction in _SHORT_FRACTIONS}
-    for bound in sorted(bounds, reverse=True):
-        if mix(tiny, bound, len(longest)):
-            break
-    if tiny:
-        mix(0, tiny, 2 * len(longest) + spare)
-    if not spare:
-        for is_alike in (longest > tiny, longest <= tiny):
-            pieces = np.flatnonzero(is_alike[fitted])
-            rows[pieces] = _traded(sizes[pieces], rows[pieces], key)
+    mixed_up_to = next((bound for bound in sorted(bounds, reverse=True) if mix(tiny, bound, len(longest))), None)
+    unmixed = [] if mixed_up_to == max(bounds) else [longest > tiny]
+    if tiny and not mix(0, tiny, 2 * len(longest) + spare):
+        unmixed.append(longest <= tiny)
+    for is_alike in () if spare else unmixed:
+        pieces = np.flatnonzero(is_alike[fitted])
+        rows[pieces] = _traded(sizes[pieces], rows[pieces], key)
     if most_pieces and np.bincount(rows).max(initial=0) > most_pieces:
         rows = _evenly(sizes, seq_len, most_pieces)
     used = np.flatnonzero(np.bincount(rows))
@@ -225,14 +224,18 @@ def _at_random(sizes: Array, seq_len: int, allowed: int, key: int) -> Array:
         idle = 0 if len(closed) else idle + 1
         pool = _shuffled(pool[found < 0], derive_key(key, effort))
     rest = greedy(sizes[pool], seq_len)
-    rows[pool] = made + (rest if made + rest.max(initial=-1) < allowed else best_fit(sizes[pool], seq_len))
+    if made + rest.max(initial=-1) >= allowed:
+        rest = best_fit(sizes[pool], seq_len)
+        if made + rest.max(initial=-1) < allowed and len(pool) > len(sizes) // _TRADED_ONE_IN:
+            rest = _traded(sizes[pool], rest, key)
+    rows[pool] = made + rest
     return rows
 
 
 def _traded(sizes: Array, rows: Array, key: int) -> Array:
     """Rows trade bundles of pieces that have equal sums. That is slow to mix, but needs no slack."""
     order, rows = np.arange(len(sizes)), rows.copy()
-    for turn in range(min(2 * len(sizes), _TRADING_EFFORT // (len(sizes) + 200))):
+    for turn in range(min(2 * len(sizes), _TRADING_EFFORT // (len(sizes) + _TURN_EFFORT))):
         order = _shuffled(order, derive_key(key, "bundles", turn))
         order = order[_sorted_by(rows[order])]
         opens_bundle = differs_from_previous(rows[order]) | (scramble(order, derive_key(key, "cuts", turn)) & 1 == 0)
