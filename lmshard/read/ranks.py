@@ -101,29 +101,20 @@ def require_same_data(sequence: SampleSequence, world_size: int | None = None, s
         identities.append(sorted(str(dataset.location) for dataset in datasets))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlasts a restart
     options, names = sequence.options, ", ".join(sequence.names)
-    run = [options.split, sequence.seq_len, world_size, start, attempt]
+    plan = sequence.plan if isinstance(sequence, PlanSequence) else None
+    run = [options.split, None if plan else sequence.seq_len, world_size, start, attempt]
     if not all(_agrees(distributed, [identity, options.seed, run], contents) for identity in identities):
         raise LmshardError(
             f"Another rank has other data for {names}, so they would repeat each other's samples. It was appended to "
             "or replaced while the ranks opened it, or a machine has an old copy. Bring all copies up to date, and "
             "start the run again."
         )
-    stages = _stages_of(sequence)
-    if options.order and not _agrees(distributed, [contents, run], fingerprint([options.seed, stages])):
-        what = "seed" if stages is None else "plan"
+    what, order = ("plan", plan.schedule.order) if plan else ("seed", options.seed)
+    if options.order and not _agrees(distributed, [contents, run], fingerprint(order)):
         warn(
             f"Another rank reads {names} with another {what}. If they are of one run, they will repeat each other's "
             f"samples: give all ranks the same {what}, and each gets its own share of one order."
         )
-
-
-def _stages_of(sequence: SampleSequence) -> list[object] | None:
-    """All that decides their rows, if it has a plan."""
-    if not isinstance(sequence, PlanSequence):
-        return None
-    schedule = sequence.plan.schedule
-    stages = zip(schedule.stages, schedule.mixtures)
-    return [(stage.steps, stage.seq_len, stage.global_batch_size, mixture.weights) for stage, mixture in stages]
 
 
 def _agrees(distributed: ModuleType, subject: object, value: str) -> bool:

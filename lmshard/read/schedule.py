@@ -94,6 +94,13 @@ class Schedule:
             elif (cut := cuts[-1].then(first, stage.seq_len, most)) is not cuts[-1]:
                 cuts.append(cut)
 
+    @property
+    def order(self) -> list[object]:
+        """All that decides the rows of each step, as JSON. Names do not."""
+        sources = [(self.sources[number].origin, self.sources[number].window) for number in self.slots]
+        shapes = [(stage.steps, stage.seq_len, stage.global_batch_size) for stage in self.stages]
+        return [self.seed, sources, shapes, [mixture.weights for mixture in self.mixtures]]
+
     # The end of the run counts as being in its last stage.
 
     def stage_of_step(self, step: int) -> int:

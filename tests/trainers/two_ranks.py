@@ -48,9 +48,9 @@ def around_an_append(rank):
     with warnings.catch_warnings(record=True) as caught:
         in_turn(next, lmshard.Loader("after", 16, seed=rank))
     assert ["another seed" in str(warning.message) for warning in caught] == [True] * rank
-    for seed, stale in enumerate((0, rank), 6):
-        stage = {"steps": 9, "seq_len": 8, "global_batch_size": 2 << stale}
-        plan = lmshard.Plan({"seed": seed, "max_seq_len": 8 * seed, "sources": {"a": "after"}, "stages": [stage]})
+    for seed, (batch, length) in enumerate([(0, 0), (rank, 0), (0, rank)], 6):
+        stage, stale = {"steps": 9, "seq_len": 8, "global_batch_size": 2 << batch}, batch or length
+        plan = lmshard.Plan({"seed": seed, "max_seq_len": 8 << length, "sources": {"a": "after"}, "stages": [stage]})
         with warnings.catch_warnings(record=True) as caught:
             in_turn(next, lmshard.Loader(plan))
         assert ["another plan" in str(warning.message) for warning in caught] == [True] * stale
