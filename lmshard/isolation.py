@@ -16,7 +16,7 @@ from torch.utils.data import default_collate
 
 from lmshard.errors import LmshardError, brief
 from lmshard.format.layout import IGNORE, Array
-from lmshard.read.batch import segment_edges
+from lmshard.read.batch import common_cap, segment_edges
 
 _PAD_INSTEAD = "pack with --strategy pad, which gives each document a row of its own"
 _PLAIN_ATTENTION = ("sdpa", "eager", "flex_attention")
@@ -54,8 +54,8 @@ def collate(items: Sequence[Mapping[str, Any]], max_docs_per_row: int | None = N
     batch: dict[str, Any] = default_collate([dict(item) for item in items])
     # The Trainer rebuilds each item, so only its values can show that it is isolated: its first label is ignored.
     if "position_ids" in batch and "labels" in batch and (batch["labels"][:, 0] == IGNORE).any():
-        caps = [getattr(item, "most_documents", None) or max_docs_per_row or 0 for item in items]
-        batch |= boundaries(batch["position_ids"].numpy(), max(caps) if all(caps) else None)
+        cap = common_cap(getattr(item, "most_documents", None) or max_docs_per_row for item in items)
+        batch |= boundaries(batch["position_ids"].numpy(), cap)
     return batch
 
 

@@ -34,7 +34,7 @@ def _report(result: Result) -> list[str]:
     lines = [f"{result['served']:,} of {listed} {were} served before step {result['step']:,}."]
     if records := result["records"]:
         noun = "record" if len(records) == 1 else "records"
-        lines.append(f"The served documents overlap test {noun} {_numbers(records)}.")
+        lines.append(f"The served documents overlap at least test {noun} {_numbers(records)}.")
     served = sorted((each for each in result["documents"] if each["steps"]), key=lambda each: each["steps"])
     for each in served[:_DOCUMENTS_SHOWN]:
         noun = "step" if len(each["steps"]) == 1 else "steps"

@@ -39,10 +39,10 @@ def show(options: ShowOptions) -> None:
     if options.doc is not None:
         most = _TOKENS_ON_A_TERMINAL if sys.stdout.isatty() and not options.json else None
         result, report = read_document(options, options.doc, tell_warning, most), _one_document
-    elif options.step is None and options.state is None and not options.plan:
-        result, report = read_first_documents(options, tell_warning), _first_documents
-    else:
+    elif options.wants_steps:
         result, report = read_steps(options, tell_warning), _steps
+    else:
+        result, report = read_first_documents(options, tell_warning), _first_documents
     print_result(result, partial(report, color=color), options.json, color)
 
 

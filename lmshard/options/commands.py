@@ -665,17 +665,20 @@ class ShowOptions(Options):
     def plan(self) -> str | None:
         return _plan_among(self.datasets)
 
+    @property
+    def wants_steps(self) -> bool:
+        return self.step is not None or self.state is not None or self.plan is not None
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.plan and self.doc is not None:
             raise OptionError("--doc is for a dataset. Name one of the plan's sources, or give --step.")
         if self.plan and self.state and self.split == "val":
             raise OptionError("With a plan, --state is for training. Give --step for its validation.")
-        wants_steps = self.step is not None or self.state is not None
-        if wants_steps and self.doc is not None:
+        if self.wants_steps and self.doc is not None:
             raise OptionError("Give either --doc, or --step or --state.")
         describes_steps = self.seq_len or max(self.steps, self.batch_size, self.world_size, self.rank + 1) > 1
-        if not wants_steps and self.doc is None and not self.plan and describes_steps:
+        if not self.wants_steps and self.doc is None and describes_steps:
             raise OptionError("Say which step to print, as in --step 0.")
         if len(self.datasets) != 1 and not self.state:
             raise OptionError("Name one dataset or plan. For a mixture, pass a saved loader state with --state.")

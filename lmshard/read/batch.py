@@ -1,6 +1,7 @@
 """Turn chosen samples into the fields of a batch."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -50,6 +51,11 @@ def keep_heap_for(values: int) -> None:
     np.empty(min(32 * values, 31 << 20), np.uint8)
 
 
+def common_cap(caps: Iterable[int | None]) -> int | None:
+    """The most documents in any of the rows, if all have a cap."""
+    return max(caps, key=lambda cap: cap or math.inf)
+
+
 def segment_edges(is_start: Array, most_documents: int | None) -> Array:
     """Through the rows laid end to end. Under a cap, the last is repeated up to the most that such rows can have."""
     starts = np.flatnonzero(is_start)
@@ -83,8 +89,7 @@ class Batcher:
         self.labels_span_documents = "labels" in self.fields and any(s.isolate and s.shares_rows for s in sources)
         if for_transformers and self.labels_span_documents:
             self._add_positions()
-        caps = [source.most_documents or 0 for source in sources]
-        self.most_documents = max(caps) if all(caps) else None  # in a row
+        self.most_documents = common_cap(source.most_documents for source in sources)
         self._remote = [number for number, source in enumerate(sources) if source.dataset.location.is_remote]
         self.has_remote_source = bool(self._remote)
 

@@ -10,10 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 INTERRUPTS = {signal.SIGINT, signal.SIGTERM}
+# Workers are the parallelism. A library's threads in each would overrun the CPUs, and would not survive a fork.
 LIBRARY_SETTINGS = {
-    # Arrow's own allocator gives each batch's memory back to the kernel, which has to clear it for the next.
-    "ARROW_DEFAULT_MEMORY_POOL": "system",
-    # Workers are the parallelism. A library's threads in each would overrun the CPUs, and would not survive a fork.
     "FASTOKENS_BPE_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "RAYON_NUM_THREADS": "1",
@@ -37,6 +35,8 @@ def become_driver() -> None:
 def configure_libraries() -> None:
     """Call before they are imported."""
     os.environ.update(LIBRARY_SETTINGS)
+    # Arrow's own allocator gives each batch's memory back to the kernel, which has to clear it for the next.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 def download_quietly() -> None:

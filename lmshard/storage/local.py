@@ -150,7 +150,7 @@ class LocalLocation(Location):
 
     def names(self) -> list[str]:
         try:
-            return [name for name in os.listdir(self.address) if name[0] != "." or not is_temporary(name)]
+            return [name for name in os.listdir(self.address) if not is_temporary(name)]
         except _ABSENT:
             return []
 

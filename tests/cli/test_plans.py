@@ -98,7 +98,7 @@ def test_seen_says_which_test_records_a_checkpoint_has_met(plan, shown, dataset,
     run("find", dataset.path, "--overlap", tests, "--ngram", 200, "-o", tmp_path / "leaked.jsonl")
     assert run("seen", plan, tmp_path / "leaked.jsonl", "--step", 30).stdout.splitlines()[:2] == [
         "1 of 2 listed documents was served before step 30.",
-        "The served documents overlap test record 2.",
+        "The served documents overlap at least test record 2.",
     ]
 
 
