@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from lmshard.errors import LmshardError, did_you_mean
+from lmshard.errors import LmshardError, did_you_mean, did_you_mean_path
 from lmshard.options.values import Count, Length, OneOf, Text, Whole
 from lmshard.read.mixture import are_weights
 from lmshard.read.schedule import Stage
@@ -165,7 +165,8 @@ def _read_file(path: str) -> Any:
     try:
         content, keys = read_yaml(path)
     except OSError as error:
-        raise LmshardError(f"Cannot read the plan {path} ({error.strerror}). Name a YAML file on a disk.") from None
+        remedy = did_you_mean_path(path) or " Name a YAML file on a disk."
+        raise LmshardError(f"Cannot read the plan {path} ({error.strerror}).{remedy}") from None
     seen = set()
     for key, line in keys:
         if key in seen:

@@ -119,6 +119,10 @@ def test_a_state_gives_the_commands_an_appended_source_as_it_was(tokenize, texts
     assert run("seen", plan, listing, "--state", state).stdout == "0 of 1 listed document was served before step 20.\n"
 
 
+def test_a_mistyped_plan(plan):
+    assert f"Did you mean {plan}?" in run("show", plan.with_name("rnu.yaml"), code=1).stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "code", "message"),
     [

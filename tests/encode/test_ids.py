@@ -84,7 +84,7 @@ def test_append_dedup_and_where(tokenize, tmp_path):
 
     out = tokenize(source("a.jsonl", [1, 2, 2, 9]), *TOKENS, "--dedup", "--where", "n < 9").path
     assert ids(tokenize(source("b.jsonl", [3, 1, 9]), "--append", out=out)) == [[1, 1], [2, 2], [3, 3]]
-    assert "has the field 'input_ids'" in tokenize.error(write_jsonl(tmp_path / "c.jsonl", ["text"]), *TOKENS)
+    assert "in the field 'input_ids'" in tokenize.error(write_jsonl(tmp_path / "c.jsonl", ["text"]), *TOKENS)
 
 
 @pytest.mark.parametrize("field", ["x.input_ids", "chosen_input_ids"])

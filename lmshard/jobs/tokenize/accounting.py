@@ -502,7 +502,7 @@ class RecordCounter:
             shape = file.shape or Shape()
             remedy = self._remedy(remedy_for_file(shape, self._kind, file.format, file.without_field))
             raise BadInput(
-                f"{self._inputs[self._file].name}: no record, from line 1 on, has the field {self._wanted}. Its fields "
+                f"{self._inputs[self._file].name}: no record has a value in the field {self._wanted}. Its fields "
                 f"are: {shape.listed}. {remedy}."
             )
         self._shape = self._shape or file.shape
