@@ -237,11 +237,12 @@ def _traded(sizes: Array, rows: Array, key: int) -> Array:
     order, rows = np.arange(len(sizes)), rows.copy()
     for turn in range(min(2 * len(sizes), _TRADING_EFFORT // (len(sizes) + _TURN_EFFORT))):
         order = _shuffled(order, derive_key(key, "bundles", turn))
-        order = order[_sorted_by(rows[order])]
-        opens_bundle = differs_from_previous(rows[order]) | (scramble(order, derive_key(key, "cuts", turn)) & 1 == 0)
+        draws = _sorted_by(rows[order])  # each piece's place in the shuffle, which also decides the cuts and the trades
+        order = order[draws]
+        opens_bundle = differs_from_previous(rows[order]) | (draws & 1 == 0)
         firsts = np.flatnonzero(opens_bundle)
         sums = np.add.reduceat(sizes[order], firsts)
-        takers = _shuffled(np.arange(len(sums)), derive_key(key, "trades", turn))
+        takers = _sorted_by(draws[firsts])
         homes = np.empty_like(firsts)
         homes[takers[_sorted_by(sums[takers])]] = rows[order[firsts[_sorted_by(sums)]]]
         rows[order] = homes[np.cumsum(opens_bundle) - 1]
