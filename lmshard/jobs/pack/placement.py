@@ -154,7 +154,7 @@ def fair_rows(sizes: Array, seq_len: int, most_pieces: int | None, key: int) -> 
     Best fit gathers pieces of one length, such as the copies of a document. So its rows of short pieces are made again
     at random. Where that takes too many rows, fewer pieces count as short. Beside many rows of a long piece, those of
     tiny ones are mixed among themselves: they are the cheap rows with which `balance` makes up for the dear ones.
-    Where the rows are so few that none may be added, that often fails, and they trade pieces instead.
+    Where the rows are so few that none may be added, they get one try, and if that fails they trade pieces.
     """
     fitted = best_fit(sizes, seq_len)
     rows = fitted.copy()
@@ -174,9 +174,10 @@ def fair_rows(sizes: Array, seq_len: int, most_pieces: int | None, key: int) -> 
             rows[pieces] = first_row + mixed
         return fits
 
-    bounds = {int(longest.max(where=longest <= seq_len // fraction, initial=0)) for fraction in _SHORT_FRACTIONS}
-    mixed_up_to = next((bound for bound in sorted(bounds, reverse=True) if mix(tiny, bound, len(longest))), None)
-    unmixed = [] if mixed_up_to == max(bounds) else [longest > tiny]
+    fractions = _SHORT_FRACTIONS if spare else _SHORT_FRACTIONS[:1]
+    bounds = {int(longest.max(where=longest <= seq_len // fraction, initial=0)) for fraction in fractions}
+    is_mixed = any(mix(tiny, bound, len(longest)) for bound in sorted(bounds, reverse=True))
+    unmixed = [] if is_mixed else [longest > tiny]
     if tiny and not mix(0, tiny, 2 * len(longest) + spare):
         unmixed.append(longest <= tiny)
     for is_alike in () if spare else unmixed:
