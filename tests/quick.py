@@ -22,7 +22,6 @@ LEFT_OUT = (
     "test_torch.py",
     "trainers",
 )
-CASES = 2  # of a test that has many, or many seeds
 
 
 def pytest_addoption(parser):
@@ -47,7 +46,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         is_slow = item.get_closest_marker("slow") is not None
         cases[item.function] += not is_slow
-        (others if is_slow or cases[item.function] > CASES else quick).append(item)
+        (others if is_slow or cases[item.function] > 1 else quick).append(item)  # one case of each
     config.hook.pytest_deselected(items=others)
     items[:] = quick
 
