@@ -125,6 +125,17 @@ def test_an_append_warns_only_of_a_list_that_misses_the_new_documents(tokenize, 
         listed = write_jsonl(tmp_path / "bad.jsonl", items)
         result = run("pack", data.path, "-o", tmp_path / "packed", "--seq-len", 256, "--append", "--exclude", listed)
         assert ("leaves nothing out" in result.stderr) == is_warned_of
+        assert "does not keep that list" not in result.stderr
+
+
+def test_an_append_without_the_list_says_so_if_it_adds_anything(tokenize, texts, tmp_path, inline):
+    first, second = (write_jsonl(tmp_path / f"{day}.jsonl", texts[day * 5 : day * 5 + 5]) for day in range(2))
+    data = tokenize(first, "--val-tokens", 0)
+    command = "pack", data.path, "-o", tmp_path / "packed", "--seq-len", 256, "--append"
+    run(*command, "--exclude", write_jsonl(tmp_path / "bad.jsonl", [{"source": str(first), "row": 2}]))
+    assert "does not keep that list" not in run(*command).stderr
+    tokenize(second, "--append", out=data.path)
+    assert "does not keep that list" in run(*command).stderr
 
 
 @pytest.mark.slow

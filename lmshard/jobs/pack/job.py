@@ -114,6 +114,11 @@ def pack(options: PackOptions, observer: Observer) -> Outcome:
         recipe = _with_exclusions(_inherited_recipe(options, packed, dataset), excluded, packed, observer)
         _refuse_losses(recipe, dataset, old, excluded)
         new_inputs = manifest["inputs"][len(old["inputs"]) :]
+        if new_inputs and recipe.exclude and excluded is None:
+            observer.warn(
+                f"{packed.location} was packed with --exclude, and does not keep that list, so this append takes every "
+                "new document. If some should stay out, give a list to the loader now, and to each later append."
+            )
         return run_plan(PackPlan(options, recipe, new_inputs, excluded_bytes, old["checksum"]), build_packed, observer)
     if not options.overwrite:
         manifest = _as_it_was_packed(options.target, dataset, observer)
