@@ -73,6 +73,8 @@ class Stream:
         return f"<lmshard stream of {len(self):,} x {self.dtype}; slice it for an array>"
 
     def __getitem__(self, key: slice) -> Array:
+        if not isinstance(key, slice):  # item by item, as `list` would read it, a corpus takes hours
+            raise TypeError("A stream may be larger than memory, so it is read in slices, as in stream[:1000].")
         start, stop, step = key.indices(len(self))
         if step != 1:
             raise IndexError("a stream is read in contiguous slices")

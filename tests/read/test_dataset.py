@@ -27,6 +27,12 @@ def test_documents_know_their_source(dataset, corpus, texts):
     assert documents[np.int64(7)].loss_mask.all()
 
 
+def test_a_whole_stream_is_not_read_by_accident(dataset):
+    for use in (list, dataset.decode, lambda tokens: tokens[0]):
+        with pytest.raises(TypeError, match="in slices"):
+            use(dataset.tokens())
+
+
 def test_the_shards_folder_is_a_dataset_too(dataset):
     whole, bare = (next(Loader(path, 64, 8)) for path in (dataset.path, dataset.path / "shards"))
     assert (whole["input_ids"] == bare["input_ids"]).all()
