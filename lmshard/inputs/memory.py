@@ -54,8 +54,8 @@ class Data:
                 chunk += encode({"text": item} if isinstance(item, str) else item).encode(errors="backslashreplace")
             except (TypeError, ValueError, RecursionError) as error:
                 raise LmshardError(
-                    f"Item {row:,} of the {self._kind} cannot be read ({brief(error)}). Give texts, or dicts that hold "
-                    "only what JSON could: leave other fields out."
+                    f"Item {row:,} of the {self._kind} cannot be read ({brief(error)}). Each must be one text, or a "
+                    "dict that holds only what JSON could: leave other fields out, and join several datasets into one."
                 ) from None
             chunk += b"\n"
             if len(chunk) >= _CHUNK_BYTES:
@@ -93,6 +93,8 @@ def names_or_data(given: Any, may_be_deleted: bool = False) -> Any:
         return Data(given, given if given.format["type"] == "custom" else None, length)
     if hasattr(given, "columns"):  # of pandas, polars or pyarrow
         return Data(given, None, length)
+    if hasattr(given, "to_pylist"):  # a column of pyarrow
+        return Data(given, (item.as_py() for item in given), length)
     if isinstance(given, Mapping):
         raise LmshardError(
             "A value of type dict is no input. Give a list of names or records, or for columns, pyarrow.table(columns)."
@@ -168,6 +170,8 @@ def remedy_for_texts(inputs: Iterable[Any]) -> Iterator[None]:
 def _as_json(value: Any) -> Any:
     import msgspec
 
+    if (pandas := sys.modules.get("pandas")) and value is pandas.NA:
+        return None
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value).decode()
     if isinstance(value, Mapping):

@@ -56,7 +56,8 @@ class Text(Value):
     def check(self, given: Any) -> str:
         text = os.fspath(given) if isinstance(given, os.PathLike) else given
         if not isinstance(text, str):
-            raise ValueError(f"it takes text, and not a value of type {type(given).__name__}.")
+            remedy = " Call its save_pretrained, and give that folder." if hasattr(given, "save_pretrained") else ""
+            raise ValueError(f"it takes text, and not a value of type {type(given).__name__}.{remedy}")
         if "\0" in text:
             raise ValueError("it holds a NUL character. Remove it.")
         return text

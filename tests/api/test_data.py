@@ -81,6 +81,13 @@ def test_a_list_whose_first_text_is_odd(make, given):
 
 
 @slow
+def test_a_column_with_a_null(make):
+    pandas, given = pytest.importorskip("pandas"), ["One text.", None, "and/or"]
+    for name, column in {"arrow": pa.chunked_array([given]), "pandas": pandas.Series(given, dtype="string")}.items():
+        assert decoded(make(column, name)) == ["One text.", "and/or"]
+
+
+@slow
 @pytest.mark.parametrize("mistake", [{"tokenizer": "./absent"}, {"shard_tokens": "lots"}])
 def test_a_generator_that_a_refused_call_has_read_from_is_not_taken_for_whole(make, mistake):
     given = (f"Text number {number}." for number in range(200_000))
@@ -152,6 +159,7 @@ def test_a_table_annotates_and_names_stay_names(make, tmp_path, texts):
         (itertools.chain(["and/or"], itertools.repeat("a text")), {}, "give them as records"),
         ([{"text": "a"}, {"text": object()}], {}, "Item 2 of the list"),
         ([{"text": b"\xff"}], {}, "Item 1 of the list"),
+        ([pa.table({"text": ["a"]})], {}, "join several"),
         (iter([]), {}, "empty"),
         ({"text": ["a text"]}, {}, "pyarrow.table"),
         ([{"text": "a"}], {"executor": "slurm"}, "A cluster cannot see"),
