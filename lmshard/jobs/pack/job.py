@@ -111,14 +111,10 @@ def pack(options: PackOptions, observer: Observer) -> Outcome:
     excluded_bytes = excluded.to_bytes() if excluded else None
     if packed := open_base(options, PackRecipe.command):
         old = packed.require_manifest("appending")
-        recipe = _with_exclusions(_inherited_recipe(options, packed, dataset), excluded, packed, observer)
-        _refuse_losses(recipe, dataset, old, excluded)
         new_inputs = manifest["inputs"][len(old["inputs"]) :]
-        if new_inputs and recipe.exclude and excluded is None:
-            observer.warn(
-                f"{packed.location} was packed with --exclude, and does not keep that list, so this append takes every "
-                "new document. If some should stay out, give a list to the loader now, and to each later append."
-            )
+        recipe = _inherited_recipe(options, packed, dataset)
+        recipe = _with_exclusions(recipe, excluded, packed, bool(new_inputs), observer)
+        _refuse_losses(recipe, dataset, old, excluded)
         return run_plan(PackPlan(options, recipe, new_inputs, excluded_bytes, old["checksum"]), build_packed, observer)
     if not options.overwrite:
         manifest = _as_it_was_packed(options.target, dataset, observer)
@@ -332,9 +328,16 @@ def _inherited_recipe(options: PackOptions, packed: Dataset, dataset: Dataset) -
     return dataclasses.replace(recipe, dataset=source["checksum"], overlong_given=overlong_given)
 
 
-def _with_exclusions(recipe: PackRecipe, excluded: Excluded | None, packed: Dataset, observer: Observer) -> PackRecipe:
+def _with_exclusions(
+    recipe: PackRecipe, excluded: Excluded | None, packed: Dataset, grows: bool, observer: Observer
+) -> PackRecipe:
     """A list applies to the new documents alone, since old rows keep their bytes."""
     if excluded is None:
+        if grows and recipe.exclude:
+            observer.warn(
+                f"{packed.location} was packed with --exclude, and does not keep that list, so this append takes every "
+                "new document. If some should stay out, give a list to the loader now, and to each later append."
+            )
         return recipe
     of_old = excluded.of_first(len(packed.sources))
     if (of_old.digest if of_old else None) == recipe.exclude:
